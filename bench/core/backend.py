@@ -1,0 +1,75 @@
+"""What the harness needs from a framework on a device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu" or "gpu"
+    name: str
+    memory_bytes: int
+    versions: dict[str, str]  # the framework, its compiler, the driver
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    gemm_flops_per_s: float  # in the fastest operand layout
+    copy_bytes_per_s: float  # read plus written
+    mixed_gemm_flops_per_s: float  # over the layouts of a training step; for estimates
+
+
+@dataclass(frozen=True)
+class Sample:
+    ms: float
+    phases_ms: dict[str, float]
+
+
+class MemoryMeter(Protocol):
+    peak_bytes: int  # above what was in use on entry; set on exit
+
+    def forget_peak(self) -> None: ...
+
+
+class Monitor(Protocol):
+    """Watches for what distorts timings."""
+
+    def poll(self) -> None: ...
+
+    def flags(self) -> set[str]: ...
+
+
+class Backend(Protocol):
+    device: Device
+    timer: str
+
+    def has_fast_gemm(self, dtype: str) -> bool: ...
+
+    def measure_ceilings(self, dtype: str) -> Ceilings: ...
+
+    def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
+        """One call's time, the device's work included, and its outputs."""
+
+    def compile_ms(self) -> float:
+        """The time that this process has spent in the framework's compiler."""
+
+    def flush_cache(self) -> None: ...
+
+    def meter_memory(self) -> AbstractContextManager[MemoryMeter]: ...
+
+    def size_of(self, outputs: Any) -> int: ...
+
+    def release_memory(self) -> int:
+        """Frees what is no longer referenced, and returns the bytes still in use."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
+
+    def is_usable(self) -> bool:
+        """False after an error that leaves this process unable to use the device."""
+
+    def monitor(self) -> Monitor: ...
+
+    def trace(self, path: Path) -> AbstractContextManager[None]: ...

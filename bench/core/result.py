@@ -1,0 +1,81 @@
+"""The record of one point, as stored in result.json."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from bench.core.backend import Ceilings, Sample
+from bench.core.check import Deviation
+from bench.core.workload import Work
+
+FORMAT_VERSION = 1
+RESULT_FILE = "result.json"
+
+
+class Status(StrEnum):
+    OK = "ok"
+    OOM = "oom"
+    UNAVAILABLE = "unavailable"
+    WRONG = "wrong"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+FAILURES = frozenset({Status.WRONG, Status.ERROR, Status.CRASHED, Status.TIMEOUT})
+
+
+@dataclass
+class Outcome:
+    """One implementation at one point in one run."""
+
+    name: str
+    entry: dict[str, Any]  # `_target_` and its parameters
+    code: str  # a digest of the source that was run
+    versions: dict[str, str]  # of the libraries that it requires
+    known_issue: str | None = None
+    status: Status = Status.OK
+    reason: str | None = None
+    check: dict[str, Deviation] = field(default_factory=dict)
+    recheck: dict[str, Deviation] = field(default_factory=dict)
+    timer: str | None = None
+    cold_l2: bool = False
+    setup_ms: float | None = None
+    first_call_ms: float | None = None
+    compile_ms: float | None = None
+    warmup_ms: list[float] = field(default_factory=list)
+    samples_ms: list[float] = field(default_factory=list)
+    phases_ms: dict[str, list[float]] = field(default_factory=dict)
+    yardsticks_ms: dict[str, list[float]] = field(default_factory=dict)
+    peak_memory_bytes: int | None = None
+    extra_memory_bytes: int | None = None
+    flags: list[str] = field(default_factory=list)
+
+    def add_sample(self, sample: Sample) -> None:
+        self.samples_ms.append(sample.ms)
+        for name, ms in sample.phases_ms.items():
+            self.phases_ms.setdefault(name, []).append(ms)
+
+    def flag(self, *flags: str) -> None:
+        self.flags = sorted({*self.flags, *flags})
+
+    def fail(self, status: Status, reason: str) -> None:
+        """A wrong answer stays on record, whatever happens afterwards."""
+        if self.status != Status.WRONG:
+            self.status, self.reason = status, reason
+
+    def drop_timings(self) -> None:
+        self.samples_ms, self.phases_ms, self.yardsticks_ms = [], {}, {}
+
+
+@dataclass
+class Result:
+    id: str
+    point: dict[str, Any]
+    config: dict[str, Any]
+    provenance: dict[str, Any]
+    work: Work
+    ceilings: Ceilings
+    floor_ms: float
+    implementations: dict[str, Outcome] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION

@@ -1,0 +1,80 @@
+"""What a workload gives the harness."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Protocol
+
+from omegaconf import MISSING
+
+from bench.core.backend import Ceilings, Device
+from bench.core.check import Deviation
+
+if TYPE_CHECKING:
+    from bench.core.point import Point
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that one call must do."""
+
+    flops: float
+    bytes_moved: float
+    bytes_resident: float  # inputs and outputs
+    counts: dict[str, float]  # each becomes the column `<name>_per_s`
+
+    def floor_ms(self, ceilings: Ceilings) -> float:
+        compute_s = self.flops / ceilings.gemm_flops_per_s
+        return 1e3 * max(compute_s, self.bytes_moved / ceilings.copy_bytes_per_s)
+
+
+class Problem(Protocol):
+    """One point's seeded inputs and their reference, living in a worker."""
+
+    @property
+    def input_bytes(self) -> int: ...
+
+    def setup_arguments(self) -> tuple[Any, ...]:
+        """What an implementation's `setup` is given."""
+
+    def call(self, implementation: Callable[..., Any]) -> Any:
+        """The timed unit; returns its outputs."""
+
+    def check(self, outputs: Any) -> dict[str, Deviation]: ...
+
+    def restore_inputs(self) -> list[str]:
+        """Undoes any change to the inputs, and names those that had changed."""
+
+    def change_inputs(self) -> None:
+        """Writes new values over the inputs, and updates the reference."""
+
+    def yardsticks(self) -> Mapping[str, Callable[[], Any]]:
+        """Unchecked work to time in the same rounds; each gives the column `<name>_ratio`."""
+
+
+@dataclass
+class Workload:
+    """The schema of a `conf/workload` file. Subclasses add settings, and import no framework."""
+
+    _target_: str = MISSING
+    name: str = MISSING
+    backend: str = MISSING  # the package that times it
+    baseline: str = MISSING  # the implementation that `speedup` is relative to
+    axes: list[str] = field(default_factory=list)  # the common axes that it uses
+    implementations: dict[str, Any] = field(default_factory=dict)
+
+    def settings(self) -> dict[str, Any]:
+        """The subclass's own fields: those that say what is computed."""
+        common = {entry.name for entry in fields(Workload)}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in common}
+
+    def validate(self, point: Point) -> None:
+        """Raises InputError for settings that cannot run."""
+        raise NotImplementedError
+
+    def work(self, point: Point) -> Work:
+        raise NotImplementedError
+
+    def build(self, point: Point, device: Device) -> Problem:
+        raise NotImplementedError
