@@ -1,0 +1,1 @@
+"""The fused LM head and GRPO loss."""

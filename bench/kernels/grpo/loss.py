@@ -1,0 +1,198 @@
+"""`fused_grpo_loss`: its arguments, and its place in autograd."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from bench.kernels.grpo.head import Head, select_ops
+from bench.kernels.grpo.objective import IMPORTANCE_LEVELS, LOSS_TYPES, Objective
+
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class GrpoOutput(NamedTuple):
+    loss: Tensor  # fp32 scalar
+    logps: Tensor  # [B, S] fp32, zero where masked
+    clip_fraction: Tensor  # the share of unmasked tokens whose ratio was clipped
+    kl: Tensor  # the mean k3 estimate over unmasked tokens; zero without ref_logps
+
+
+@torch.compiler.disable  # its shapes depend on the mask's values
+def fused_grpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    token_ids: Tensor,
+    mask: Tensor,
+    advantages: Tensor,
+    old_logps: Tensor | None = None,
+    ref_logps: Tensor | None = None,
+    temperature: float = 1.0,
+    epsilon_low: float = 0.2,
+    epsilon_high: float = 0.2,
+    beta: float = 0.0,
+    loss_type: str = "grpo",
+    *,
+    importance_level: str = "token",
+    max_completion_length: int | None = None,
+    num_items_in_batch: float | Tensor | None = None,
+    accumulate_fp32: bool = False,
+    chunk_tokens: int | None = None,
+) -> GrpoOutput:
+    """The GRPO loss of the logits `hidden @ weight.T`, which are never held whole.
+
+    `loss` and `logps` are differentiable by `hidden` and `weight`; all else is a constant.
+
+    Args:
+        hidden: [B, S, H]. `hidden[b, s]` predicts `token_ids[b, s]`; nothing is shifted.
+        weight: [V, H], of the same type as `hidden` unless under autocast.
+        token_ids: [B, S].
+        mask: [B, S], non-zero for the tokens that count. The others' values have no effect.
+        advantages: [B].
+        old_logps: [B, S] of the sampling policy; None means on-policy, a ratio of one.
+        ref_logps: [B, S] of the reference policy, needed when `beta` is not zero.
+        loss_type: "grpo", "bnpo", "dr_grpo" or "dapo".
+        importance_level: "token" or "sequence".
+        max_completion_length: the constant of "dr_grpo"; S by default.
+        num_items_in_batch: the normaliser of "dapo"; this batch's unmasked tokens by default.
+        accumulate_fp32: sum the weight gradient over chunks in fp32, for 4 * V * H bytes.
+        chunk_tokens: tokens whose logits are held at once; by default at most 2048 and 640 MiB.
+    """
+    device_type = hidden.device.type
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    head = Head(hidden, weight.contiguous(), token_ids, temperature, accumulate_fp32, chunk_tokens)
+    objective = Objective(
+        mask.bool(),
+        advantages.detach().float(),
+        None if old_logps is None else old_logps.detach().float(),
+        None if ref_logps is None else ref_logps.detach().float(),
+        epsilon_low,
+        epsilon_high,
+        beta,
+        loss_type,
+        importance_level,
+        max_completion_length,
+        num_items_in_batch,
+    )
+    _check_tensors(head, objective)
+    _check_settings(head, objective)
+    outputs = _FusedGrpo.apply(hidden, head.weight, head, objective, torch.is_grad_enabled())
+    return GrpoOutput(*outputs)
+
+
+class _FusedGrpo(torch.autograd.Function):
+    """Forward finishes the loss's gradients where it can; backward recomputes in any other case."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, head: Head, objective: Objective, training: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        needs = ctx.needs_input_grad[:2]
+        # fp16 gradients underflow without the loss scale, which only backward is told.
+        early = training and any(needs) and objective.is_per_token and hidden.dtype != torch.float16
+        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
+            logps = hidden.new_zeros(hidden.shape[:2], dtype=torch.float32)
+            live, idle = objective.split_positions()
+            ctx.gradients = None
+            if early:
+                ctx.gradients = head.differentiate(live, logps, objective.derivative_at, *needs)
+            else:
+                head.score(live, logps)
+            head.score(idle, logps)
+            loss, clip_fraction, kl = objective.evaluate(logps)
+
+        # Tensors go through save_for_backward alone, so that autograd frees and guards them.
+        slopes = objective.derivative(logps) if training and any(needs) else None
+        ctx.save_for_backward(hidden, weight, head.token_ids, objective.mask, slopes)
+        ctx.head_of = partial(
+            Head,
+            temperature=head.temperature,
+            accumulate_fp32=head.accumulate_fp32,
+            chunk_tokens=head.chunk_tokens,
+        )
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(clip_fraction, kl)
+        return loss, logps, clip_fraction, kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, grad_loss: Tensor | None, grad_logps: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, token_ids, mask, slopes = ctx.saved_tensors
+        # Given away, not kept: autograd then adopts them as `.grad` without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
+            if gradients is not None and grad_loss is not None and grad_logps is None:
+                for gradient in gradients:
+                    if gradient is not None:
+                        select_ops(weight).scale_in_place(gradient, grad_loss)
+                return *gradients, None, None, None
+
+            del gradients
+            upstream = torch.zeros_like(slopes) if grad_loss is None else slopes * grad_loss
+            if grad_logps is not None:
+                upstream = upstream + torch.where(mask, grad_logps, 0.0)
+            gradients = ctx.head_of(hidden, weight, token_ids).differentiate(
+                upstream.flatten().nonzero()[:, 0],
+                torch.empty_like(upstream),
+                lambda _, positions: upstream.take(positions),
+                *ctx.needs_input_grad[:2],
+            )
+        return *gradients, None, None, None
+
+
+def _check_tensors(head: Head, objective: Objective) -> None:
+    hidden, weight = head.hidden, head.weight
+    if hidden.ndim != 3 or weight.ndim != 2 or hidden.shape[2] != weight.shape[1]:
+        raise ValueError(
+            "hidden must be [B, S, H] and weight [V, H], "
+            f"not {list(hidden.shape)} and {list(weight.shape)}"
+        )
+    if hidden.dtype != weight.dtype or hidden.dtype not in _FLOAT_TYPES:
+        raise ValueError(
+            "hidden and weight must both be bf16, fp16 or fp32, "
+            f"not {hidden.dtype} and {weight.dtype}"
+        )
+    if head.token_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"token_ids must be int32 or int64, not {head.token_ids.dtype}")
+    grid = hidden.shape[:2]
+    for name, tensor, shape in (
+        ("weight", weight, weight.shape),
+        ("token_ids", head.token_ids, grid),
+        ("mask", objective.mask, grid),
+        ("advantages", objective.advantages, grid[:1]),
+        ("old_logps", objective.old_logps, grid),
+        ("ref_logps", objective.ref_logps, grid),
+    ):
+        if tensor is not None and (tensor.shape != shape or tensor.device != hidden.device):
+            raise ValueError(
+                f"{name} must be {list(shape)} on {hidden.device}, "
+                f"not {list(tensor.shape)} on {tensor.device}"
+            )
+
+
+def _check_settings(head: Head, objective: Objective) -> None:
+    if objective.loss_type not in LOSS_TYPES:
+        raise ValueError(f"loss_type must be one of {LOSS_TYPES}, not {objective.loss_type!r}")
+    if objective.importance_level not in IMPORTANCE_LEVELS:
+        raise ValueError(
+            f"importance_level must be one of {IMPORTANCE_LEVELS}, "
+            f"not {objective.importance_level!r}"
+        )
+    if objective.beta and objective.ref_logps is None:
+        raise ValueError(f"beta={objective.beta} needs ref_logps")
+    if not (objective.epsilon_low >= 0 and objective.epsilon_high >= 0):
+        raise ValueError("epsilon_low and epsilon_high must not be negative")
+    for name, value in (
+        ("temperature", head.temperature),
+        ("chunk_tokens", head.chunk_tokens),
+        ("max_completion_length", objective.max_completion_length),
+    ):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be above zero, not {value}")
