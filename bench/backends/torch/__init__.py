@@ -1,0 +1,25 @@
+"""PyTorch on one CUDA device or the CPU."""
+
+from bench.core.backend import Backend
+from bench.core.errors import InputError
+from bench.core.point import HardwareConfig
+
+PRELOAD = ("torch", "torch._dynamo")
+# Otherwise asking whether there is a GPU starts CUDA, and forked children cannot use it.
+PRELOAD_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+def open_backend(hardware: HardwareConfig) -> Backend:
+    import torch
+
+    from bench.backends.torch.cpu import CpuBackend
+    from bench.backends.torch.cuda import CudaBackend
+
+    if hardware.device != "cpu" and torch.cuda.is_available():
+        return CudaBackend()
+    if hardware.device == "gpu":
+        raise InputError(
+            f"hardware={hardware.name}: torch {torch.__version__} finds no CUDA GPU; "
+            "use hardware=cpu or hardware=auto"
+        )
+    return CpuBackend()

@@ -1,0 +1,101 @@
+"""What PyTorch's backends share, whatever the device."""
+
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import harmonic_mean
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch.utils._pytree import tree_leaves
+
+from bench.core.backend import Ceilings, Sample
+from bench.core.phases import record_phases
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CEILING_REPEATS = 4
+LONG_ENOUGH_MS = 15
+CACHE_FLUSH_BYTES = 256 * 2**20
+
+
+class TorchBackend(ABC):
+    torch_device: torch.device
+    largest_gemm: int
+    copy_bytes: int
+    burst_calls: int  # calls to a sample of a ceiling, so that launch latency does not count
+
+    def __init__(self) -> None:
+        # Past its default of 8 shapes a function would stop being compiled.
+        torch._dynamo.config.recompile_limit = 256
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """A reading of the device's clock."""
+
+    @abstractmethod
+    def elapsed_ms(self, start: Any, end: Any) -> float: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
+        self.synchronize()
+        with record_phases(self.mark) as spans:
+            start = self.mark()
+            outputs = call()
+            self.synchronize()  # so that work left on other streams is counted
+            end = self.mark()
+        self.synchronize()
+        phases_ms: dict[str, float] = {}
+        for name, begun, ended in spans:
+            phases_ms[name] = phases_ms.get(name, 0.0) + self.elapsed_ms(begun, ended)
+        return Sample(self.elapsed_ms(start, end), phases_ms), outputs
+
+    def compile_ms(self) -> float:
+        return 1e3 * torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
+
+    def measure_ceilings(self, dtype: str) -> Ceilings:
+        rates = [
+            self._gemm_rate(DTYPES[dtype], product)
+            for product in (lambda a, b: a @ b.T, lambda a, b: a @ b, lambda a, b: a.T @ b)
+        ]
+        source = torch.rand(self.copy_bytes // 4, device=self.torch_device)
+        copy_ms = self._best_ms(partial(torch.empty_like(source).copy_, source))
+        return Ceilings(max(rates), 2e3 * self.copy_bytes / copy_ms, harmonic_mean(rates))
+
+    def flush_cache(self) -> None:
+        torch.empty(CACHE_FLUSH_BYTES, dtype=torch.uint8, device=self.torch_device).fill_(1)
+
+    def size_of(self, outputs: Any) -> int:
+        return sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
+
+    @contextmanager
+    def trace(self, path: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        profiler.export_chrome_trace(str(path))
+
+    def _gemm_rate(self, dtype: torch.dtype, product: Callable[..., torch.Tensor]) -> float:
+        size = 256
+        while True:
+            # Random values: zeros draw less power and run faster than real data.
+            left, right = torch.randn(2, size, size, device=self.torch_device).to(dtype)
+            ms = self._best_ms(partial(product, left, right))
+            if ms > LONG_ENOUGH_MS or size >= self.largest_gemm:
+                return 2e3 * size**3 / ms
+            size *= 2
+
+    def _best_ms(self, call: Callable[[], Any]) -> float:
+        def burst() -> None:
+            for _ in range(self.burst_calls):
+                call()
+
+        return min(self.time(burst)[0].ms for _ in range(CEILING_REPEATS)) / self.burst_calls
+
+
+def framework_versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": str(torch.__version__)}

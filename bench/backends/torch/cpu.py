@@ -1,0 +1,118 @@
+"""PyTorch on the CPU."""
+
+import gc
+import platform
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from bench.backends.torch.common import TorchBackend, framework_versions
+from bench.core.backend import Device
+
+# The instructions without which PyTorch's 16-bit GEMMs are 5 to 100 times slower than fp32.
+GEMM_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
+PEAK_MARKER = "rlsweep::forget_peak"
+
+
+class CpuBackend(TorchBackend):
+    timer = "perf_counter"
+    torch_device = torch.device("cpu")
+    largest_gemm = 4096
+    copy_bytes = 256 * 2**20
+    burst_calls = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        name = f"{model} ({torch.get_num_threads()} threads)"
+        self.device = Device("cpu", name, psutil.virtual_memory().total, framework_versions())
+        _limit_memory()
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def elapsed_ms(self, start: float, end: float) -> float:
+        return 1e3 * (end - start)
+
+    def synchronize(self) -> None:
+        """CPU operators have finished when they return."""
+
+    def has_fast_gemm(self, dtype: str) -> bool:
+        features = torch.cpu.get_capabilities()
+        return dtype == "fp32" or any(features.get(name) for name in GEMM_FEATURES[dtype])
+
+    @contextmanager
+    def meter_memory(self) -> Iterator["AllocationMeter"]:
+        meter = AllocationMeter()
+        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+            yield meter
+        assert profiler.kineto_results is not None
+        in_use = 0
+        for event in sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+            if event.name() == "[memory]":
+                in_use += event.nbytes()
+                meter.peak_bytes = max(meter.peak_bytes, in_use)
+            elif event.name() == PEAK_MARKER:
+                meter.peak_bytes = in_use
+
+    def release_memory(self) -> int:
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            text in str(error) for text in ("DefaultCPUAllocator: ", "std::bad_alloc")
+        )
+
+    def is_usable(self) -> bool:
+        return True
+
+    def monitor(self) -> "LoadMonitor":
+        return LoadMonitor()
+
+
+class AllocationMeter:
+    """The CPU allocator keeps no peak, so its events are replayed from the profiler."""
+
+    peak_bytes = 0
+
+    def forget_peak(self) -> None:
+        with torch.profiler.record_function(PEAK_MARKER):
+            pass
+
+
+class LoadMonitor:
+    """Flags other processes that took a quarter of the machine."""
+
+    def __init__(self) -> None:
+        self._started_s = time.monotonic()
+        self._others_s = self._others_cpu_s()
+
+    def poll(self) -> None:
+        """The kernel's counters add up by themselves."""
+
+    def flags(self) -> set[str]:
+        # The counters tick in hundredths of a second, so short spans are not judged closely.
+        capacity_s = max(time.monotonic() - self._started_s, 1) * (psutil.cpu_count() or 1)
+        busy = self._others_cpu_s() - self._others_s > capacity_s / 4
+        return {"other_processes"} if busy else set()
+
+    @staticmethod
+    def _others_cpu_s() -> float:
+        machine, own = psutil.cpu_times(), psutil.Process().cpu_times()
+        own_s = own.user + own.system + own.children_user + own.children_system
+        return machine.user + machine.nice + machine.system - own_s
+
+
+def _limit_memory() -> None:
+    """Makes an allocation past the free memory raise, before the kernel kills something."""
+    if sys.platform == "linux":
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = psutil.Process().memory_info().data + psutil.virtual_memory().available
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -1,0 +1,119 @@
+"""PyTorch on one CUDA device."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pynvml
+import torch
+
+from bench.backends.torch.common import TorchBackend, framework_versions
+from bench.core.backend import Device
+
+THROTTLE_REASONS = (
+    pynvml.nvmlClocksThrottleReasonSwPowerCap
+    | pynvml.nvmlClocksThrottleReasonHwSlowdown
+    | pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
+    | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
+    | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+)
+POLL_INTERVAL_S = 0.1
+
+
+class CudaBackend(TorchBackend):
+    timer = "cuda_events"
+    torch_device = torch.device("cuda")
+    largest_gemm = 8192
+    copy_bytes = 2**30
+    burst_calls = 4
+
+    def __init__(self) -> None:
+        import triton
+
+        super().__init__()
+        properties = torch.cuda.get_device_properties(self.torch_device)
+        pynvml.nvmlInit()
+        self._uuid = f"GPU-{properties.uuid}"  # NVML's indices ignore CUDA_VISIBLE_DEVICES
+        versions = {
+            **framework_versions(),
+            "triton": triton.__version__,
+            "cuda": str(torch.version.cuda),
+            "driver": pynvml.nvmlSystemGetDriverVersion(),
+        }
+        self.device = Device("gpu", properties.name, properties.total_memory, versions)
+
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def elapsed_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return float(start.elapsed_time(end))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def has_fast_gemm(self, dtype: str) -> bool:
+        return dtype != "bf16" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+    @contextmanager
+    def meter_memory(self) -> Iterator["PeakMeter"]:
+        meter = PeakMeter()
+        before = torch.cuda.memory_allocated()
+        meter.forget_peak()
+        yield meter
+        meter.peak_bytes = torch.cuda.max_memory_allocated() - before
+
+    def release_memory(self) -> int:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_allocated()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            text in str(error) for text in ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+        )
+
+    def is_usable(self) -> bool:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # asserts and illegal accesses fail every later call
+            return False
+        return True
+
+    def monitor(self) -> "NvmlMonitor":
+        return NvmlMonitor(self._uuid)
+
+
+class PeakMeter:
+    peak_bytes = 0
+
+    def forget_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+
+class NvmlMonitor:
+    """Flags a power or heat limit on the clocks, and other processes on the device."""
+
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid
+        self._flags: set[str] = set()
+        self._next_poll_s = 0.0
+
+    def poll(self) -> None:
+        if time.monotonic() < self._next_poll_s:
+            return
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLE_REASONS:
+                self._flags.add("throttled")
+            # Counted, because in a container NVML's process ids are not ours.
+            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+                self._flags.add("other_processes")
+        except pynvml.NVMLError:  # MIG slices and some virtual GPUs do not answer
+            self._flags.add("unmonitored")
+        self._next_poll_s = time.monotonic() + POLL_INTERVAL_S
+
+    def flags(self) -> set[str]:
+        return self._flags

@@ -1,0 +1,64 @@
+"""The right outputs for a batch, and how far from them an implementation may be."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from bench.backends.torch.compare import find_defect, relative_errors
+from bench.core.check import ERROR_FLOORS, Deviation, error_bound
+from bench.workloads.grpo_loss.objective import Batch, Objective
+from bench.workloads.grpo_loss.reference import Solution, chunked_logps, solve
+
+LOSS_SIGMAS = 5
+
+
+class Expected:
+    def __init__(self, batch: Batch, objective: Objective, logps: Tensor, dtype: str) -> None:
+        exact = solve(batch, objective, logps, torch.float32)
+        self._values = {name: value.cpu() for name, value in _outputs_of(exact).items()}
+        # Rows' losses of opposite sign can cancel; their errors do not shrink with that.
+        self._loss_scale = max(abs(exact.terms.sum().item()), exact.terms.abs().sum().item() / 4)
+        if not 0 < self._loss_scale < math.inf:
+            raise ValueError("the reference loss is zero or not finite, so nothing can be checked")
+
+        plain, plain_logps = exact, logps
+        if dtype != "fp32":
+            plain_logps = chunked_logps(batch, objective.temperature, batch.weight.dtype)
+            plain = solve(batch, objective, plain_logps, batch.weight.dtype)
+        # One scalar's error can be near zero by luck, so its floor is what luck could also give.
+        loss_sigma = (exact.slopes * (plain_logps - logps)).norm().item() / self._loss_scale
+        self._bounds = {}
+        for name, value in _outputs_of(plain).items():
+            floor = max(ERROR_FLOORS[dtype], LOSS_SIGMAS * loss_sigma if name == "loss" else 0)
+            for key, error in self._errors(name, value).items():
+                self._bounds[key] = error_bound(error, floor)
+
+    def check(self, outputs: Mapping[str, object]) -> dict[str, Deviation]:
+        deviations = {}
+        for name, expected in self._values.items():
+            value = outputs[name]
+            defect = find_defect(value, expected.shape)
+            if defect is None:
+                assert isinstance(value, Tensor)
+                errors = self._errors(name, value)
+                if math.isfinite(errors[name]):
+                    deviations |= {key: Deviation(errors[key], self._bounds[key]) for key in errors}
+                    continue
+            deviations[name] = Deviation(None, self._bounds[name], defect or "has NaN or infinity")
+        return deviations
+
+    def _errors(self, name: str, value: Tensor) -> dict[str, float]:
+        if name == "loss":
+            return {name: abs(value.item() - self._values[name].item()) / self._loss_scale}
+        whole, worst_row = relative_errors(value, self._values[name])
+        return {name: whole, f"{name}_row": worst_row}
+
+
+def _outputs_of(solution: Solution) -> dict[str, Tensor]:
+    return {
+        "loss": solution.terms.sum(),
+        "grad_hidden": solution.grad_hidden,
+        "grad_weight": solution.grad_weight,
+    }

@@ -1,0 +1,75 @@
+"""Liger's two GRPO losses. Both take a [B, T] rectangle, so only whole columns can be dropped."""
+
+import torch
+from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+from liger_kernel.transformers.grpo_loss import triton_grpo_loss
+from torch import Tensor
+
+from bench.backends.torch.compiler import require_compiler
+from bench.workloads.grpo_loss.objective import Batch, Objective
+
+
+class FusedLinear:
+    def __init__(self, chunk: int, compiled: bool) -> None:
+        if compiled:
+            require_compiler()
+        self._chunk, self._compiled = chunk, compiled
+
+    def setup(self, batch: Batch, objective: Objective) -> None:
+        self._loss = LigerFusedLinearGRPOLoss(
+            beta=objective.beta,
+            compiled=self._compiled,
+            use_ref_model=objective.beta != 0,
+            chunk_size=self._chunk,
+            epsilon_low=objective.epsilon_low,
+            epsilon_high=objective.epsilon_high,
+            loss_type=objective.loss_type,
+            max_completion_length=objective.max_completion_length,
+            importance_sampling_level=objective.importance_level,
+            temperature=objective.temperature,
+        )
+
+    def __call__(self, batch: Batch, objective: Objective) -> Tensor:
+        columns = _columns(batch)
+        loss: Tensor = self._loss(
+            batch.hidden.index_select(1, columns),
+            batch.weight,
+            batch.token_ids[:, columns],
+            batch.mask[:, columns],
+            batch.advantages,
+            ref_per_token_logps=batch.ref_logps[:, columns] if objective.beta else None,
+            old_per_token_logps=batch.old_logps[:, columns],
+            num_items_in_batch=objective.num_items_in_batch,
+        )[0]
+        return loss
+
+
+def on_logits(batch: Batch, objective: Objective) -> Tensor:
+    columns = _columns(batch)
+    # It expects a model's logits, whose last position predicts nothing.
+    hidden = batch.hidden.index_select(1, torch.cat([columns, columns[-1:]]))
+    loss: Tensor = triton_grpo_loss(
+        hidden @ batch.weight.T,
+        batch.old_logps.index_select(1, columns),
+        batch.ref_logps.index_select(1, columns) if objective.beta else None,
+        batch.token_ids.index_select(1, columns),
+        batch.advantages,
+        batch.mask.index_select(1, columns),
+        temperature=objective.temperature,
+        beta=objective.beta,
+        eps_low=objective.epsilon_low,
+        eps_high=objective.epsilon_high,
+        inplace=True,
+        loss_type=objective.loss_type,
+        max_completion_length=objective.max_completion_length,
+        importance_sampling_level=objective.importance_level,
+        reduce=True,
+        num_items_in_batch=objective.num_items_in_batch,
+    )[0]
+    return loss
+
+
+def _columns(batch: Batch) -> Tensor:
+    if batch.drop_masked:
+        return batch.mask.any(0).nonzero()[:, 0]
+    return torch.arange(batch.mask.shape[1], device=batch.mask.device)

@@ -1,0 +1,49 @@
+# Later wins: the workload (which brings its model), the model preset, the command line.
+defaults:
+  - point_schema
+  - hardware: auto
+  - measure: standard
+  - workload: grpo_loss
+  - _self_
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+only: null          # [a,b]: the implementations to run, off-by-default ones included
+output_dir: outputs
+timeout_s: 600      # the limit on any one call, compilation included
+dry_run: false      # list the points and stop
+profile: false      # write a trace of one call of each implementation
+
+hydra:
+  # rlsweep names the points' folders itself, inside one folder for the launch.
+  run:
+    dir: ${launch_dir:}
+  sweep:
+    dir: ${launch_dir:}
+    subdir: .
+  output_subdir: null
+  help:
+    app_name: rlsweep
+    template: |
+      rlsweep: benchmark sweeps for the hot paths of LLM reinforcement learning.
+
+      Usage: rlsweep [-m] [GROUP=OPTION ...] [KEY=VALUE ...]     (in a checkout: python launch.py)
+
+      Groups
+      $APP_CONFIG_GROUPS
+      Keys
+      seq_len, batch_size, dtype, seed   the common axes
+      only=[a,b]                         the implementations to run
+      output_dir, timeout_s              where results go; the limit on one call
+      dry_run, profile                   list the points; write traces
+      workload.*, model.*, measure.*     see them all with --cfg job
+
+      Examples
+      rlsweep workload=grpo_loss model=tiny
+      rlsweep workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
+      rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick
+      rlsweep '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
+      python -m bench.aggregate outputs/ --format markdown
+      python -m bench.doctor
+
+      -m sweeps over comma-separated values. --hydra-help lists Hydra's own flags.

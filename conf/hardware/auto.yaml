@@ -1,0 +1,3 @@
+# One device: a GPU if there is one.
+name: auto
+device: auto

@@ -1,0 +1,5 @@
+name: thorough
+budget_s: 20
+precision: 0.003
+min_samples: 50
+max_samples: 3000

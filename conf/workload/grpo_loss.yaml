@@ -1,0 +1,72 @@
+# @package _global_
+defaults:
+  - _self_
+  - /model: qwen3_4b
+
+seq_len: ${if_tiny:128,4096}
+batch_size: ${if_tiny:2,1}
+dtype: ${if_tiny:bf16,auto}     # auto: bf16, or fp32 on a device with no bf16 GEMM
+seed: 0
+
+workload:
+  _target_: bench.workloads.grpo_loss.GrpoLoss
+  name: grpo_loss
+  backend: bench.backends.torch
+  baseline: eager
+  axes: [seq_len, batch_size, dtype, seed]
+
+  prompt_fraction: 0.5          # the masked start of each row
+  ragged: false                 # rows after the first get a random completion length
+  zero_advantage_fraction: 0.0  # the share of rows, rounded down, whose advantage is zero
+  logit_scale: 2.0              # the logits' standard deviation
+  drop_masked: true             # peers drop masked tokens before the GEMM, inside the timed call
+
+  temperature: 1.0
+  epsilon_low: 0.2
+  epsilon_high: 0.2
+  beta: 0.0                     # the weight of the k3 KL term
+  loss_type: grpo               # grpo, bnpo, dr_grpo or dapo
+  importance_level: token       # token or sequence
+  max_completion_length: null   # dr_grpo's constant; by default the longest completion
+  num_items_in_batch: null      # dapo's normaliser; by default twice the batch's tokens
+
+  implementations:
+    eager:
+      _target_: bench.workloads.grpo_loss.implementations.plain.eager
+      _partial_: true
+    compiled:
+      _target_: bench.workloads.grpo_loss.implementations.plain.compiled
+      mode: default
+    trl_chunked:
+      _target_: bench.workloads.grpo_loss.implementations.trl.chunked
+      _partial_: true
+      chunk: 32768              # vocabulary entries; what TRL's trainer uses
+      requires: [trl>=1.20]
+    chunked_compiled_step:
+      _target_: bench.workloads.grpo_loss.implementations.chunked.compiled_step
+      chunk: 8192
+    chunked_compiled:
+      _target_: bench.workloads.grpo_loss.implementations.chunked.compiled_loop
+      chunk: 8192
+      enabled: false            # compiles slowly
+    liger:
+      _target_: bench.workloads.grpo_loss.implementations.liger.FusedLinear
+      chunk: 1                  # rows of the batch
+      compiled: true
+      requires: [liger-kernel>=0.8.7, transformers>=5]
+    liger_triton:
+      _target_: bench.workloads.grpo_loss.implementations.liger.on_logits
+      _partial_: true
+      requires: [liger-kernel>=0.8.7, transformers>=5]
+      device: gpu
+    cce:
+      _target_: bench.workloads.grpo_loss.implementations.cce.loss
+      _partial_: true
+      filter_eps: null
+      requires: [cut-cross-entropy>=25.1.1]
+      device: gpu
+    fused:
+      _target_: bench.workloads.grpo_loss.implementations.fused.loss
+      _partial_: true
+      accumulate_fp32: false
+      chunk_tokens: null
