@@ -1,0 +1,77 @@
+"""What a reader is shown of a contest, in the terminal and in Markdown alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bench.core.point import as_typed
+from bench.report.rows import Contest, Report
+from bench.report.text import figure
+
+FLAG_MEANINGS = {
+    "few_samples": "under 6 samples, so the interval is only their range",
+    "not_interleaved": "timed apart from its peers, so drift can favour either",
+    "other_processes": "other processes used the device during timing",
+    "recompiled": "a timed call included compilation",
+    "single_call": "the checked first call is the only sample, less its compile time",
+    "throttled": "a power or heat limit lowered the clocks during the rounds",
+    "unmonitored": "the driver would not say whether the device was throttled or shared",
+}
+
+
+def title(report: Report, contest: Contest) -> str:
+    setting = contest.setting
+    keys = ["seq_len", "batch_size", "dtype", *report.setting_columns]
+    values = [f"{key}={as_typed(setting[key])}" for key in keys if setting.get(key) is not None]
+    return f"{setting['workload']} {setting['model']} {' '.join(values)} on {setting['device']}"
+
+
+def row_name(report: Report, row: dict[str, Any]) -> str:
+    """With whatever tells it from other rows of that name, in any contest."""
+    name = row["implementation"]
+    details = [
+        f"{column.removeprefix('entry.')}={as_typed(row.get(column))}"
+        for column in report.entry_columns.get(name, ())
+    ]
+    return " ".join([name, *details])
+
+
+def figures(report: Report, row: dict[str, Any]) -> dict[str, str]:
+    """By heading, whose first word is the quantity and the rest its unit."""
+
+    def cell(column: str, spell: Callable[[float], str] = "{:.2f}".format) -> str:
+        return "" if row.get(column) is None else spell(row[column])
+
+    low, high = cell("ci_low_ms", figure), cell("ci_high_ms", figure)
+    ratios = [column for column in report.metric_columns if column.endswith("_ratio")]
+    return {
+        "median ms": cell("median_ms", figure),
+        "interval 95%": low and f"{low}-{high}",
+        "n": cell("samples", str),
+        "peak GiB": cell("peak_memory_gib"),
+        "extra GiB": cell("extra_memory_gib"),
+        "speedup": cell("speedup"),
+        **{column.replace("_ratio", " ratio"): cell(column) for column in ["floor_ratio", *ratios]},
+    }
+
+
+def flags_of(row: dict[str, Any]) -> list[str]:
+    return [flag for flag in row["flags"].split(",") if flag]
+
+
+def ties_winner(contest: Contest, row: dict[str, Any]) -> bool:
+    """Whether the intervals overlap, so that the order is not settled."""
+    low, high = row.get("ci_low_ms"), contest.rows[0].get("ci_high_ms")
+    return row["status"] == "ok" and not row["winner"] and bool(low and high and low <= high)
+
+
+def footnotes(report: Report) -> list[str]:
+    baselines = ", ".join(dict.fromkeys(contest.baseline for contest in report.contests))
+    stacks: dict[str, dict[str, None]] = {}
+    for contest in report.contests:
+        versions = (f"{name} {version}" for name, version in contest.versions.items())
+        stacks.setdefault(contest.setting["device"], {}).update(dict.fromkeys(versions))
+    return [
+        f"speedup: over {baselines}. floor ratio: time over the device's limit for this work. "
+        "extra: memory beyond the inputs and outputs.",
+        *(f"{device}: {', '.join(versions)}." for device, versions in stacks.items()),
+    ]

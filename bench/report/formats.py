@@ -1,0 +1,67 @@
+"""The report as the text of each output format."""
+
+import io
+import json
+from collections.abc import Callable
+
+import pandas as pd
+from rich.console import Console
+
+from bench.report import display
+from bench.report.rows import Report
+from bench.report.table import print_table
+from bench.report.text import markdown_text, spreadsheet_text
+
+
+def as_table(report: Report) -> str:
+    buffer = io.StringIO()
+    print_table(report, Console(file=buffer, force_terminal=False, color_system=None))
+    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())
+
+
+def as_markdown(report: Report) -> str:
+    parts = []
+    for contest in report.contests:
+        cells = []
+        for row in contest.rows:
+            name = markdown_text(display.row_name(report, row))
+            notes = [row["reason"], *display.flags_of(row)]
+            if display.ties_winner(contest, row):
+                notes.append("overlaps the winner")
+            figures = display.figures(report, row)
+            cells.append(
+                {
+                    "implementation": f"**{name}** (winner)" if row["winner"] else name,
+                    "status": row["status"],
+                    **{markdown_text(heading): value for heading, value in figures.items()},
+                    "notes": markdown_text("; ".join(filter(None, notes))),
+                }
+            )
+        align = ["left", "left", *["right"] * (len(cells[0]) - 3), "left"]
+        parts.append(f"### {markdown_text(display.title(report, contest))}")
+        parts.append(
+            pd.DataFrame(cells).to_markdown(index=False, disable_numparse=True, colalign=align)
+        )
+    return "\n\n".join([*parts, *map(markdown_text, display.footnotes(report))]) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    frame = report.frame()
+    cells = [
+        [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
+        for row in frame.itertuples(index=False)
+    ]
+    safe = pd.DataFrame(cells, columns=frame.columns.map(spreadsheet_text), dtype=object)
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(report.frame().to_dict("records"), indent=1) + "\n"
+
+
+FORMATS: dict[str, Callable[[Report], str]] = {
+    "table": as_table,
+    "markdown": as_markdown,
+    "csv": as_csv,
+    "json": as_json,
+}

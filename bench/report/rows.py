@@ -1,0 +1,142 @@
+"""Results as rows: one implementation at one point on one kind of device."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from bench.core.point import distinguishing_keys
+from bench.core.result import Result, Status
+from bench.report.pool import Run, deciding_runs, measurements, metrics
+
+COLUMNS = (
+    "workload", "model", "hardware", "device", "implementation", "status", "reason",
+    "seq_len", "batch_size", "dtype", "median_ms", "ci_low_ms", "ci_high_ms", "samples", "runs",
+    "peak_memory_gib", "extra_memory_gib", "speedup", "floor_ratio", "flags",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Rows that are ranked against each other: one point, device and set of framework versions."""
+
+    setting: dict[str, Any]  # the point, the device and those versions
+    rows: list[dict[str, Any]]  # the fastest first; None where nothing was measured
+    baseline: str
+    versions: dict[str, str]  # of all the libraries that ran
+
+
+@dataclass(frozen=True)
+class Report:
+    contests: list[Contest]
+    metric_columns: list[str]
+    setting_columns: list[str]  # beyond the fixed columns, those that tell contests apart
+    entry_columns: dict[str, list[str]]  # by implementation, those that tell its rows apart
+
+    def frame(self) -> pd.DataFrame:
+        entry_columns = [column for columns in self.entry_columns.values() for column in columns]
+        extra = [*self.metric_columns, "winner", *self.setting_columns, *entry_columns]
+        rows = [row for contest in self.contests for row in contest.rows]
+        columns = list(dict.fromkeys([*COLUMNS, *extra]))
+        # As objects, so that a missing value stays null and turns no integer into a float.
+        values = [[row.get(column) for column in columns] for row in rows]
+        return pd.DataFrame(values, columns=columns, dtype=object)
+
+
+def build_report(results: Iterable[Result]) -> Report:
+    by_setting: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: str(result.provenance["started"])):
+        by_setting.setdefault(_key(_setting(result)), []).append(result)
+
+    contests = []
+    metric_columns: dict[str, float] = {}
+    entries: dict[str, list[dict[str, Any]]] = {}
+    for group in by_setting.values():
+        pools = _pools(group)
+        contests.append(_contest(group[-1], pools))
+        for runs in pools:
+            metric_columns |= metrics(runs)
+            entries.setdefault(runs[-1].outcome.name, []).append(_entry(runs[-1]))
+    contests.sort(key=_order)
+    differing = distinguishing_keys([contest.setting for contest in contests])
+    return Report(
+        contests,
+        list(metric_columns),
+        [key for key in differing if key not in COLUMNS],
+        {name: _differing(found) for name, found in entries.items()},
+    )
+
+
+def _differing(entries: Sequence[dict[str, Any]]) -> list[str]:
+    columns = dict.fromkeys(column for entry in entries for column in entry)
+    return [column for column in columns if len({_key(e.get(column)) for e in entries}) > 1]
+
+
+def _setting(result: Result) -> dict[str, Any]:
+    device = result.provenance["device"]
+    versions = {f"versions.{name}": version for name, version in device["versions"].items()}
+    return {**result.point, "device": device["name"], **versions}
+
+
+def _entry(run: Run) -> dict[str, Any]:
+    """All that must agree, within a contest, for runs to be replicates."""
+    outcome = run.outcome
+    return {
+        **{f"entry.{name}": value for name, value in outcome.entry.items()},
+        **{f"versions.{name}": version for name, version in outcome.versions.items()},
+        "code": outcome.code,
+        "measure.cold_l2": run.result.config["measure"]["cold_l2"],
+    }
+
+
+def _pools(results: Sequence[Result]) -> list[list[Run]]:
+    replicates: dict[tuple[str, str], list[Run]] = {}
+    for result in results:
+        for outcome in result.implementations.values():
+            run = Run(result, outcome)
+            replicates.setdefault((outcome.name, _key(_entry(run))), []).append(run)
+    pools = [deciding_runs(runs) for runs in replicates.values()]
+    # Once a library is installed, the row that said it was missing has no more to say.
+    outcomes = [runs[-1].outcome for runs in pools]
+    ran = {outcome.name for outcome in outcomes if outcome.status != Status.UNAVAILABLE}
+    return [
+        runs
+        for runs, outcome in zip(pools, outcomes, strict=True)
+        if outcome.status != Status.UNAVAILABLE or outcome.name not in ran
+    ]
+
+
+def _contest(latest: Result, pools: Sequence[list[Run]]) -> Contest:
+    setting, baseline = _setting(latest), latest.config["workload"]["baseline"]
+    versions = dict(latest.provenance["device"]["versions"])
+    rows = []
+    for runs in pools:
+        name = {"implementation": runs[-1].outcome.name}
+        rows.append(metrics(runs) | _entry(runs[-1]) | setting | name | measurements(runs))
+        if runs[-1].outcome.status != Status.UNAVAILABLE:
+            versions |= runs[-1].outcome.versions
+
+    ranked = [(row, runs) for row, runs in zip(rows, pools, strict=True) if row["status"] == "ok"]
+    baselines = [(row, runs) for row, runs in ranked if row["implementation"] == baseline]
+    for row, runs in ranked:
+        if baselines:
+            # Among several baselines: the one that ran beside this row, or else the newest.
+            ids = {run.result.id for run in runs}
+            beside = [found for found, others in baselines if ids & {o.result.id for o in others}]
+            row["speedup"] = (beside or [baselines[-1][0]])[-1]["median_ms"] / row["median_ms"]
+    rows.sort(key=lambda row: (0, row["median_ms"]) if row["status"] == "ok" else (1, 0))
+    for row in rows:
+        row["winner"] = row is rows[0] and row["status"] == "ok"
+    return Contest(setting, rows, baseline, versions)
+
+
+def _order(contest: Contest) -> list[tuple[float, str]]:
+    """By each key in turn, numbers by their size."""
+    values = contest.setting.values()
+    return [(v, "") if isinstance(v, int | float) else (0, str(v)) for v in values]
+
+
+def _key(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)

@@ -1,0 +1,61 @@
+"""The report for a terminal, within 100 columns."""
+
+from string import ascii_lowercase
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from bench.report import display
+from bench.report.rows import Contest, Report
+from bench.report.text import printable
+
+WIDTH = 100
+STATUS_STYLES = {"ok": "", "unavailable": "dim", "oom": "yellow"}
+
+
+def print_table(report: Report, console: Console) -> None:
+    width = console.width
+    console.width = min(width, WIDTH) if console.is_terminal else WIDTH
+    rows = [row for contest in report.contests for row in contest.rows]
+    flags = sorted({flag for row in rows for flag in display.flags_of(row)})
+    letters = dict(zip(flags, ascii_lowercase * len(flags), strict=False))
+    for contest in report.contests:
+        console.print(_text(display.title(report, contest), "bold"))
+        console.print(_table(report, contest, letters))
+        for row in contest.rows:
+            if row["reason"]:
+                reason = _text(f"{display.row_name(report, row)}: {row['reason']}")
+                console.print(Padding(reason, (0, 0, 0, 2), expand=False))
+        console.line()
+
+    notes = ["* the fastest that passed the check; ~ its interval overlaps the fastest's."]
+    for flag, letter in letters.items():
+        notes.append(f"({letter}) {flag}: {display.FLAG_MEANINGS.get(flag, 'see the result')}.")
+    for note in notes + display.footnotes(report):
+        console.print(_text(note, "dim"))
+    console.width = width
+
+
+def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False, header_style="underline")
+    table.add_column("", width=1)
+    table.add_column("implementation", overflow="fold")
+    table.add_column("status", no_wrap=True)
+    for heading in display.figures(report, {}):
+        table.add_column(Text(printable(heading).replace(" ", "\n")), justify="right", no_wrap=True)
+    for row in contest.rows:
+        marks = ",".join(letters[flag] for flag in display.flags_of(row))
+        table.add_row(
+            "*" if row["winner"] else "~" if display.ties_winner(contest, row) else "",
+            _text(display.row_name(report, row)),
+            row["status"] + f" ({marks})" * bool(marks),
+            *display.figures(report, row).values(),
+            style="bold green" if row["winner"] else STATUS_STYLES.get(row["status"], "red"),
+        )
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)

@@ -1,0 +1,54 @@
+"""An implementation brought to life in a worker, and the status that its exceptions earn."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from bench.core.backend import Backend
+from bench.core.errors import Unavailable, describe, first_line
+from bench.core.result import Status
+from bench.run.entries import Entry
+
+
+def import_target(entry: Entry) -> None:
+    """Apart from `Contender`, so that a library's import counts as neither set-up nor memory."""
+    get_object(entry.config["_target_"])
+
+
+class Contender:
+    def __init__(self, entry: Entry) -> None:
+        self.function: Callable[..., Any] = instantiate(entry.config, _convert_="all")
+        if not callable(self.function):
+            raise TypeError(f"its _target_ made a {type(self.function).__name__}, not a callable")
+
+    def step(self, name: str, *arguments: object) -> None:
+        """Runs `setup`, `reset` or `close`, where the implementation has it."""
+        if method := getattr(self.function, name, None):
+            method(*arguments)
+
+
+def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Status, str]:
+    while_building = isinstance(error, InstantiationException)
+    while error.__cause__ and _is_hydra_wrapper(error):
+        error = error.__cause__
+    target = entry.config["_target_"]
+    if isinstance(error, Unavailable):
+        return Status.UNAVAILABLE, first_line(error)
+    if isinstance(error, ModuleNotFoundError):
+        if not entry.requires and f"{target}.".startswith(f"{error.name}."):
+            return Status.ERROR, f"its _target_ {target} does not exist"
+        advice = entry.install_line() if entry.requires else "install the package that has it"
+        return Status.UNAVAILABLE, f"cannot import {error.name or first_line(error)}: {advice}"
+    if backend.is_out_of_memory(error):
+        return Status.OOM, f"ran out of memory: {describe(error)}"
+    if while_building and isinstance(error, TypeError) and "required positional" in str(error):
+        return Status.ERROR, f"{describe(error)}; a plain function needs _partial_: true"
+    return Status.ERROR, describe(error)
+
+
+def _is_hydra_wrapper(error: BaseException) -> bool:
+    return isinstance(error, InstantiationException) or (
+        type(error) is ImportError and str(error).startswith("Error loading '")
+    )

@@ -1,0 +1,50 @@
+"""What passes between the supervisor and a worker."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.core.point import Point
+from bench.core.result import Outcome
+from bench.run.entries import Entry
+
+
+@dataclass(frozen=True)
+class Job:
+    point: Point
+    entries: list[Entry]
+    outcomes: dict[str, Outcome]  # blank, by name
+    single_call: bool  # the checked call is the only sample
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the worker does next. If it dies or hangs there, `name` is to blame."""
+
+    activity: str
+    name: str | None = None  # None for work on behalf of all
+    limited: bool = False  # an implementation's own code, under `timeout_s`
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The outcome so far, of an implementation that is yet to be timed."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Apart:
+    """This implementation needs a worker to itself."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The worker ends by choice; a new one takes on whatever is unfinished."""

@@ -1,0 +1,91 @@
+"""Gets a row for every implementation of a point, whatever its workers do."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+
+from bench.core.result import Outcome, Status
+from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
+from bench.run.processes import WorkerDied, start_worker
+from bench.run.store import LOG_FILE
+from bench.run.trial import run_trial
+
+# `timeout_s` is for an implementation's calls. Imports and the reference get at least this.
+HARNESS_LIMIT_S = 3600
+
+Observer = Callable[[Step | Checked | Finished], None]
+
+
+class Supervisor:
+    def __init__(self, job: Job, observe: Observer) -> None:
+        self._job, self._observe = job, observe
+        self._known = deepcopy(job.outcomes)  # the latest news of each
+        self._groups = [[entry.name for entry in job.entries]]  # each gets a worker
+        self._apart: set[str] = set()
+
+    def run(self) -> None:
+        while self._groups:
+            if names := self._groups.pop(0):
+                self._run_worker(names)
+
+    def _run_worker(self, names: list[str]) -> None:
+        """Removes from `names` those that it settles, and queues the rest."""
+        job = replace(
+            self._job,
+            entries=[entry for entry in self._job.entries if entry.name in names],
+            outcomes={name: self._job.outcomes[name] for name in names},
+        )
+        step, settled_none = Step("starting"), len(names)
+        backend, log = job.point.workload.backend, job.folder / LOG_FILE
+        try:
+            with start_worker(backend, log, run_trial, job) as worker:
+                while not isinstance(message := worker.receive(self._limit_s(step)), Leaving):
+                    if isinstance(message, Step):
+                        step = message
+                    self._handle(message, names)
+        except TimeoutError:
+            cause = f"ran past {self._limit_s(step):g} s"
+            advice = "; raise timeout_s if it is only slow"
+            self._blame(step, names, Status.TIMEOUT, f"{cause} ({step.activity}){advice}")
+        except WorkerDied as death:
+            self._blame(step, names, Status.CRASHED, f"{death} ({step.activity})")
+        assert len(names) < settled_none
+        self._groups.insert(0, names)
+
+    def _handle(self, message: Step | Checked | Finished | Apart, names: list[str]) -> None:
+        if isinstance(message, Apart):
+            names.remove(message.name)
+            self._apart.add(message.name)
+            self._groups.append([message.name])
+        elif isinstance(message, Finished):
+            self._finish(message.outcome, names)
+        else:
+            if isinstance(message, Checked):
+                self._remember(message.outcome)
+            self._observe(message)
+
+    def _blame(self, step: Step, names: list[str], status: Status, reason: str) -> None:
+        # A name that is already settled died while clearing up, and the others just start over.
+        for name in [name for name in names if step.name in (None, name)]:
+            outcome = self._known[name]
+            outcome.fail(status, reason)
+            outcome.drop_timings()
+            self._finish(outcome, names)
+
+    def _remember(self, outcome: Outcome) -> Outcome:
+        """An earlier worker's `wrong` stands, even if a later one's check passes."""
+        known = self._known[outcome.name]
+        if known.status != Status.WRONG or outcome.status == Status.WRONG:
+            self._known[outcome.name] = outcome
+        return self._known[outcome.name]
+
+    def _finish(self, outcome: Outcome, names: list[str]) -> None:
+        names.remove(outcome.name)
+        outcome = self._remember(outcome)
+        if outcome.name in self._apart and outcome.samples_ms:
+            outcome.flag("not_interleaved")
+        self._observe(Finished(outcome))
+
+    def _limit_s(self, step: Step) -> float:
+        timeout_s = self._job.point.timeout_s
+        return timeout_s if step.limited else max(timeout_s, HARNESS_LIMIT_S)

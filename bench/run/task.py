@@ -1,0 +1,91 @@
+"""A planned point fitted to the device: what can run, how it is sampled, how long it may take."""
+
+from dataclasses import dataclass, replace
+
+from bench.core.point import HardwareConfig, Point
+from bench.core.result import Status
+from bench.core.workload import Work
+from bench.run.entries import Entry
+from bench.run.plan import Planned
+from bench.run.survey import Survey, survey
+
+RESOLVED_HARDWARE = {"cpu": "cpu", "gpu": "single_gpu"}
+# Rough figures, for the estimate alone. It corrects itself as the launch goes on.
+CALL_OVER_FLOOR = 1.35
+REFERENCE_CALLS = 1.5
+WORKER_START_S = 3
+LOAD_AND_COMPILE_S = 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    reference_s: float
+    check_s: float  # for each implementation
+    timing_s: float  # for each implementation
+
+    def seconds(self, checked: int, timed: int) -> float:
+        return (checked > 0) * self.reference_s + checked * self.check_s + timed * self.timing_s
+
+
+@dataclass(frozen=True)
+class Task:
+    point: Point  # with `auto` resolved
+    entries: list[Entry]
+    refusals: dict[str, tuple[Status, str]]  # the rows that need no worker
+    survey: Survey
+    work: Work
+
+    @property
+    def runnable(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.name not in self.refusals]
+
+    @property
+    def floor_ms(self) -> float:
+        return self.work.floor_ms(self.survey.ceilings)
+
+    @property
+    def single_call(self) -> bool:
+        return not self.point.profile and self.point.measure.allows_one_call(self.floor_ms)
+
+    @property
+    def estimate(self) -> Estimate:
+        measure = self.point.measure
+        compute_s = self.work.flops / self.survey.ceilings.mixed_gemm_flops_per_s
+        call_s = CALL_OVER_FLOOR * max(compute_s, self.floor_ms / 1e3)
+        reference_s = REFERENCE_CALLS * call_s
+        if self.single_call:
+            return Estimate(WORKER_START_S + reference_s, LOAD_AND_COMPILE_S + call_s, 0)
+        sampling_s = max(call_s, min(measure.budget_s, measure.max_samples * call_s))
+        if measure.samples:
+            sampling_s = measure.samples * call_s
+        other_calls = measure.warmup_calls(1e3 * call_s) + 1
+        return Estimate(
+            WORKER_START_S + 2 * reference_s + sampling_s,
+            LOAD_AND_COMPILE_S + 2 * call_s,
+            sampling_s + other_calls * call_s,
+        )
+
+    @property
+    def estimate_s(self) -> float:
+        return self.estimate.seconds(len(self.runnable), len(self.runnable))
+
+
+def fit_to_device(planned: Planned) -> Task:
+    found = survey(planned.point)
+    device, point = found.device, planned.point
+    name = RESOLVED_HARDWARE[device.kind] if point.hardware.name == "auto" else point.hardware.name
+    point = replace(
+        point, hardware=HardwareConfig(name, device.kind), dtype=point.dtype and found.dtype
+    )
+    work = point.workload.work(point)
+    refusals = {}
+    for entry in planned.entries:
+        if obstacle := entry.obstacle(device):
+            refusals[entry.name] = (Status.UNAVAILABLE, obstacle)
+        elif work.bytes_resident > device.memory_bytes:
+            refusals[entry.name] = (
+                Status.OOM,
+                f"by estimate: the inputs and outputs alone take {work.bytes_resident / 2**30:.1f} "
+                f"GiB, and the device has {device.memory_bytes / 2**30:.1f}",
+            )
+    return Task(point, planned.entries, refusals, found, work)
