@@ -1,0 +1,28 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from bench.kernels.grpo import head, loss
+
+
+class Route(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    tolerance: float
+
+
+@pytest.fixture(params=["torch", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def route(request, monkeypatch):
+    """Each way that the kernel runs."""
+    if request.param == "gpu":
+        return Route("cuda", torch.bfloat16, 1e-2)
+    if request.param == "interpreted":
+        if torch.cuda.is_available():
+            pytest.skip("Triton compiles here")
+        triton_ops = pytest.importorskip("bench.kernels.grpo.triton_ops")
+        tiling = triton_ops.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
+        monkeypatch.setattr(triton_ops, "tiling_for", lambda device: tiling)
+        for module in (head, loss):
+            monkeypatch.setattr(module, "select_ops", lambda weight: triton_ops)
+    return Route("cpu", torch.float32, 1e-4)
