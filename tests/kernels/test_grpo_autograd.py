@@ -67,7 +67,9 @@ def test_checkpointing(route, inputs, reentrant):
         return fused_grpo_loss(**inputs | {"hidden": hidden, "weight": weight}).loss
 
     found = run(
-        lambda given: checkpoint(loss_of, given["hidden"], given["weight"], use_reentrant=reentrant),
+        lambda given: checkpoint(
+            loss_of, given["hidden"], given["weight"], use_reentrant=reentrant
+        ),
         inputs,
     )
     assert_close(found, truth(inputs), route.tolerance)

@@ -81,10 +81,19 @@ def test_zero_advantages_still_get_logps(route, zero_rows, beta):
     assert error(logps, true_logps(inputs) * inputs["mask"]) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
+def test_masks_of_any_type_and_length(route, dtype):
+    inputs = inputs_on(route, [3, 5], seq_len=4200)
+    inputs["mask"][:, 7] = 1
+    inputs["mask"] = inputs["mask"].to(dtype)
+    assert_close(fused(inputs), truth(inputs), route.tolerance)
+
+
+@pytest.mark.parametrize("vocab", [259, 288, 384])
 @pytest.mark.parametrize("accumulate_fp32", [False, True])
-def test_many_chunks_and_repeated_targets(route, accumulate_fp32):
-    inputs = inputs_on(route, [40, 23], seq_len=40, hidden=40, vocab=259)
-    inputs["token_ids"][:, ::2] = 258
+def test_many_chunks_and_repeated_targets(route, accumulate_fp32, vocab):
+    inputs = inputs_on(route, [40, 23], seq_len=40, hidden=40, vocab=vocab)
+    inputs["token_ids"][:, ::2] = vocab - 1
     inputs = with_policies(inputs)
     found = fused(inputs, chunk_tokens=20, accumulate_fp32=accumulate_fp32)
     assert_close(found, truth(inputs), route.tolerance)

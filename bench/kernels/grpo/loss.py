@@ -1,6 +1,8 @@
 """`fused_grpo_loss`: its arguments, and its place in autograd."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,10 +69,10 @@ def fused_grpo_loss(
         hidden, weight = hidden.to(dtype), weight.to(dtype)
     head = Head(hidden, weight.contiguous(), token_ids, temperature, accumulate_fp32, chunk_tokens)
     objective = Objective(
-        mask.bool(),
-        advantages.detach().float(),
-        None if old_logps is None else old_logps.detach().float(),
-        None if ref_logps is None else ref_logps.detach().float(),
+        mask,
+        advantages.float().contiguous(),
+        None if old_logps is None else old_logps.float().contiguous(),
+        None if ref_logps is None else ref_logps.float().contiguous(),
         epsilon_low,
         epsilon_high,
         beta,
@@ -95,19 +97,22 @@ class _FusedGrpo(torch.autograd.Function):
         needs = ctx.needs_input_grad[:2]
         # fp16 gradients underflow without the loss scale, which only backward is told.
         early = training and any(needs) and objective.is_per_token and hidden.dtype != torch.float16
-        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
-            logps = hidden.new_zeros(hidden.shape[:2], dtype=torch.float32)
-            live, idle = objective.split_positions()
-            ctx.gradients = None
+        with _on_device_of(hidden):
+            # Without the KL term, a row of zero advantage has log-probs but no gradient.
+            movers = objective.advantages if early and not objective.beta else None
+            live, idle = head.ops.split_positions(objective.raw_mask, movers)
+            ctx.gradients = slopes = None
             if early:
-                ctx.gradients = head.differentiate(live, logps, objective.derivative_at, *needs)
+                ctx.gradients = head.differentiate(live, objective, *needs)
+                head.score(idle)
+                slopes = head.slopes
             else:
-                head.score(live, logps)
-            head.score(idle, logps)
-            loss, clip_fraction, kl = objective.evaluate(logps)
+                head.score(live)
+                if training and any(needs):
+                    slopes = objective.derivative(head.logps)
+            loss, clip_fraction, kl = objective.evaluate(head.logps)
 
         # Tensors go through save_for_backward alone, so that autograd frees and guards them.
-        slopes = objective.derivative(logps) if training and any(needs) else None
         ctx.save_for_backward(hidden, weight, head.token_ids, objective.mask, slopes)
         ctx.head_of = partial(
             Head,
@@ -117,17 +122,17 @@ class _FusedGrpo(torch.autograd.Function):
         )
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(clip_fraction, kl)
-        return loss, logps, clip_fraction, kl
+        return loss, head.logps, clip_fraction, kl
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, grad_loss: Tensor | None, grad_logps: Tensor | None, *_: None
+        ctx: Any, grad_loss: Tensor | None, grad_logps: Tensor | None, *unused: None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, token_ids, mask, slopes = ctx.saved_tensors
         # Given away, not kept: autograd then adopts them as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
+        with _on_device_of(hidden):
             if gradients is not None and grad_loss is not None and grad_logps is None:
                 for gradient in gradients:
                     if gradient is not None:
@@ -138,13 +143,19 @@ class _FusedGrpo(torch.autograd.Function):
             upstream = torch.zeros_like(slopes) if grad_loss is None else slopes * grad_loss
             if grad_logps is not None:
                 upstream = upstream + torch.where(mask, grad_logps, 0.0)
-            gradients = ctx.head_of(hidden, weight, token_ids).differentiate(
-                upstream.flatten().nonzero()[:, 0],
-                torch.empty_like(upstream),
-                lambda _, positions: upstream.take(positions),
-                *ctx.needs_input_grad[:2],
-            )
+            head = ctx.head_of(hidden, weight, token_ids)
+            live, _ = head.ops.split_positions(upstream, None)
+            gradients = head.differentiate(live, upstream.contiguous(), *ctx.needs_input_grad[:2])
         return *gradients, None, None, None
+
+
+@contextmanager
+def _on_device_of(tensor: Tensor) -> Iterator[None]:
+    """Also turns autocast off, which is slow to enter and so entered only if it is on."""
+    kind = tensor.device.type
+    uncast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else None
+    with torch.cuda.device_of(tensor), uncast or nullcontext():
+        yield
 
 
 def _check_tensors(head: Head, objective: Objective) -> None:
@@ -165,7 +176,7 @@ def _check_tensors(head: Head, objective: Objective) -> None:
     for name, tensor, shape in (
         ("weight", weight, weight.shape),
         ("token_ids", head.token_ids, grid),
-        ("mask", objective.mask, grid),
+        ("mask", objective.raw_mask, grid),
         ("advantages", objective.advantages, grid[:1]),
         ("old_logps", objective.old_logps, grid),
         ("ref_logps", objective.ref_logps, grid),

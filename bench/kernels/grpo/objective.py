@@ -14,8 +14,8 @@ IMPORTANCE_LEVELS = ("token", "sequence")
 class Objective:
     """Everything but the log-probs. `positions` index the flattened [B, S] grid."""
 
-    mask: Tensor  # [B, S] bool
-    advantages: Tensor  # [B]
+    raw_mask: Tensor  # [B, S], of any type
+    advantages: Tensor  # [B]; these three are contiguous fp32
     old_logps: Tensor | None  # [B, S]
     ref_logps: Tensor | None  # [B, S]
     epsilon_low: float
@@ -31,14 +31,6 @@ class Objective:
         """Whether a token's derivative is known from its own log-prob alone."""
         return self.importance_level == "token" or self.old_logps is None
 
-    def split_positions(self) -> tuple[Tensor, Tensor]:
-        """The unmasked positions that can have a gradient, and those that cannot."""
-        if self.beta:
-            live = self.mask.flatten().nonzero()[:, 0]
-            return live, live[:0]
-        moves = self.mask & self.advantages.bool()[:, None]
-        return moves.flatten().nonzero()[:, 0], (self.mask ^ moves).flatten().nonzero()[:, 0]
-
     def derivative_at(self, logps: Tensor, positions: Tensor) -> Tensor:
         """d loss / d logps for some tokens; needs `is_per_token`."""
         rows = positions // self.mask.shape[1]
@@ -49,7 +41,7 @@ class Objective:
             slope = (slope * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
         if self.beta and self.ref_logps is not None:
             slope = slope - self.beta * (self.ref_logps.take(positions) - logps).expm1()
-        return slope * self._row_weights[rows]
+        return slope * self.row_weights[rows]
 
     def derivative(self, logps: Tensor) -> Tensor:
         """d loss / d logps for the whole batch."""
@@ -59,7 +51,7 @@ class Objective:
         slope = (-advantages * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
         if self.beta and self.ref_logps is not None:
             slope = slope - self.beta * (self.ref_logps - logps).expm1()
-        return torch.where(self.mask, slope * self._row_weights[:, None], 0.0)
+        return torch.where(self.mask, slope * self.row_weights[:, None], 0.0)
 
     def evaluate(self, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, and the means over unmasked tokens of being clipped and of the KL term."""
@@ -75,7 +67,7 @@ class Objective:
             kl = k3.sum() / self._tokens
             if self.beta:
                 terms = terms + self.beta * k3
-        loss = torch.where(self.mask, terms * self._row_weights[:, None], 0.0).sum()
+        loss = torch.where(self.mask, terms * self.row_weights[:, None], 0.0).sum()
         return loss, (clipped & self.mask).sum() / self._tokens, kl
 
     def _ratio(self, logps: Tensor) -> Tensor:
@@ -95,15 +87,19 @@ class Objective:
 
     # Cached, and first asked for once a GEMM is under way, so the GPU does not wait for them.
     @cached_property
+    def mask(self) -> Tensor:
+        return self.raw_mask.bool()
+
+    @cached_property
     def _lengths(self) -> Tensor:
-        return self.mask.sum(1, dtype=torch.float32).clamp(min=1)
+        return self.mask.sum(1).clamp(min=1).float()
 
     @cached_property
     def _tokens(self) -> Tensor:
-        return self.mask.sum(dtype=torch.float32).clamp(min=1)
+        return self.mask.sum().clamp(min=1).float()
 
     @cached_property
-    def _row_weights(self) -> Tensor:
+    def row_weights(self) -> Tensor:
         """[B]: the weight in the loss of each of a row's tokens."""
         batch_size, seq_len = self.mask.shape
         if self.loss_type == "grpo":

@@ -3,17 +3,26 @@
 import torch
 from torch import Tensor
 
+from bench.kernels.grpo.objective import Objective
+
 VOCAB_BLOCK = 4096
+
+
+def split_positions(mask: Tensor, movers: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The non-zero places of a [B, S] mask: in rows where `movers` is not zero, and in others."""
+    mask = mask.bool()
+    live = mask if movers is None else mask & movers.bool()[:, None]
+    return live.flatten().nonzero()[:, 0], (mask ^ live).flatten().nonzero()[:, 0]
 
 
 def gather(
     hidden: Tensor, weight: Tensor, token_ids: Tensor, positions: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A copy of the hidden rows at `positions`, their targets, and those targets' logits."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A copy of the hidden rows there, their targets, the targets' logits, and zeros to raise."""
     rows = _rows_at(hidden, positions)
     targets = token_ids.take(positions).long()
     logits = torch.linalg.vecdot(rows.float(), weight.index_select(0, targets).float())
-    return rows, targets, logits * scale
+    return rows, targets, logits * scale, torch.zeros_like(logits)
 
 
 def exponentiate(
@@ -21,13 +30,14 @@ def exponentiate(
     weight: Tensor,
     targets: Tensor,
     target_logits: Tensor,
+    raised: Tensor,
     scale: float,
     headroom: float,
     exps: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Writes exp(logit - target logit - raised), zero at the target; returns its sums and raised.
+) -> Tensor:
+    """Writes exp(logit - target logit - raised), zero at the target; returns [parts, N] sums.
 
-    `raised` is zero, or the row's largest exponent where that is above `headroom`.
+    Sets `raised` to the row's largest exponent where that is above `headroom`.
     """
     rows = rows.float()
 
@@ -45,23 +55,51 @@ def exponentiate(
         return sums, peaks
 
     sums, peaks = sweep(target_logits)
-    raised = torch.where(peaks > headroom, peaks, 0.0)
+    raised.copy_(torch.where(peaks > headroom, peaks, 0.0))
     if raised.any():
         sums, _ = sweep(target_logits + raised)
-    return sums, raised
+    return sums[None]
+
+
+def write_logps(logps: Tensor, positions: Tensor, sums: Tensor, raised: Tensor) -> None:
+    # Summing without the target keeps 1 - p exact for confident tokens.
+    logps.put_(positions, -torch.nn.functional.softplus(sums.sum(0).log() + raised))
+
+
+def weigh_rows(
+    rows: Tensor,
+    logps: Tensor,
+    slopes: Tensor,
+    positions: Tensor,
+    sums: Tensor,
+    raised: Tensor,
+    source: Objective | Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Writes the log-probs and slopes, multiplies `rows` by spread, and returns spread and pull."""
+    write_logps(logps, positions, sums, raised)
+    logp = logps.take(positions)
+    if isinstance(source, Tensor):
+        slope = source.take(positions)
+    else:
+        slope = source.derivative_at(logp, positions)
+    slopes.put_(positions, slope)
+    spread = -scale * slope / (sums.sum(0) + (-raised).exp())
+    rows.mul_(spread[:, None])
+    return spread, -scale * slope * logp.expm1()
 
 
 def write_hidden_rows(
     grad_hidden: Tensor,
     positions: Tensor,
-    mixed: Tensor,
+    exps: Tensor,
     spread: Tensor,
     weight: Tensor,
     targets: Tensor,
     pull: Tensor,
 ) -> None:
-    """grad_hidden[positions] = spread * mixed + pull * weight[targets]."""
-    rows = spread[:, None] * mixed + pull[:, None] * weight[targets]
+    """grad_hidden[positions] = spread * (exps @ weight) + pull * weight[targets]."""
+    rows = spread[:, None] * (exps @ weight) + pull[:, None] * weight[targets]
     grad_hidden.flatten(0, 1).index_copy_(0, positions, rows.to(grad_hidden.dtype))
 
 

@@ -1,0 +1,94 @@
+"""The forward GEMM, whose epilogue exponentiates and sums the logits."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit(do_not_specialize=["count"])
+def exp_gemm(
+    rows: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    exps: tl.tensor_descriptor,
+    targets: tl.tensor,
+    target_logits: tl.tensor,
+    raised: tl.tensor,
+    sums: tl.tensor,
+    scale: float,
+    headroom: float,
+    count: int,
+    VOCAB: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    REDO: tl.constexpr,
+) -> None:
+    """Persistent. The first launch fills `raised`; with REDO it runs again only if a row was."""
+    HALF: tl.constexpr = TILE_N // 2
+    row_tiles = tl.cdiv(count, TILE_M)
+    tiles = row_tiles * tl.cdiv(VOCAB, TILE_N)
+    if REDO:
+        highest = tl.zeros((2048,), tl.float32)
+        for start in range(0, count, 2048):
+            listed = start + tl.arange(0, 2048)
+            highest = tl.maximum(highest, tl.load(raised + listed, listed < count, 0.0))
+        tiles = tl.where(tl.max(highest) > 0, tiles, 0)
+
+    # The epilogue counts tiles for itself, which lets the next tile's loads overlap it.
+    finished = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
+        # Rows vary fastest: they stay in L2 while the weight streams through once.
+        first_row, first_column = tile % row_tiles * TILE_M, tile // row_tiles * TILE_N
+        acc = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for k in range(tl.cdiv(HIDDEN, TILE_K)):
+            left = rows.load([first_row, k * TILE_K])
+            right = weight.load([first_column, k * TILE_K])
+            acc = tl.dot(left, right.T, acc)
+
+        finished += PROGRAMS
+        row, column_tile = finished % row_tiles * TILE_M, finished // row_tiles
+        column = column_tile * TILE_N
+        index = row + tl.arange(0, TILE_M)
+        inside = index < count
+        target = tl.load(targets + index, inside, 0)
+        shift = tl.load(target_logits + index, inside, 0.0)
+        if REDO:
+            shift += tl.load(raised + index, inside, 0.0)
+        # Stored in halves, the tile takes little enough shared memory for a fourth stage of loads.
+        half_a, half_b = tl.split(tl.permute(tl.reshape(acc, (TILE_M, 2, HALF)), (0, 2, 1)))
+        sum_a, peak_a = _exponentiate(half_a, exps, row, column, target, shift, scale, VOCAB, HALF)
+        column += HALF
+        sum_b, peak_b = _exponentiate(half_b, exps, row, column, target, shift, scale, VOCAB, HALF)
+        total = sum_a + tl.where(column < VOCAB, sum_b, 0.0)
+        tl.store(sums + column_tile * count + index, total, inside)
+        if not REDO:
+            peak = tl.where(column < VOCAB, tl.maximum(peak_a, peak_b), peak_a) * (1 / LOG2_E)
+            tl.atomic_max(raised + index, peak, inside & (peak > headroom), sem="relaxed")
+
+
+@triton.jit
+def _exponentiate(
+    products: tl.tensor,
+    exps: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    target: tl.tensor,
+    shift: tl.tensor,
+    scale: float,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Stores a block of exps; returns its rows' sums and largest exponents, in base 2."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    keep = columns != (target - column)[:, None]
+    if VOCAB % WIDTH != 0:
+        keep &= columns < VOCAB - column
+    exponents = products * (scale * LOG2_E) - (shift * LOG2_E)[:, None]
+    exponents = tl.where(keep, exponents, float("-inf"))
+    values = tl.exp2(exponents)
+    if exps is not None:
+        exps.store([row, column], values.to(exps.dtype))
+    return tl.sum(values, 1), tl.max(exponents, 1)
