@@ -20,9 +20,9 @@ def route(request, monkeypatch):
     if request.param == "interpreted":
         if torch.cuda.is_available():
             pytest.skip("Triton compiles here")
-        triton_ops = pytest.importorskip("bench.kernels.grpo.triton_ops")
-        tiling = triton_ops.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
-        monkeypatch.setattr(triton_ops, "tiling_for", lambda device: tiling)
-        for module in (head, loss):
-            monkeypatch.setattr(module, "select_ops", lambda weight: triton_ops)
+        module = pytest.importorskip("bench.kernels.grpo.triton_workspace")
+        tiling = module.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
+        monkeypatch.setattr(module, "tiling_for", lambda device: tiling)
+        for user in (head, loss):
+            monkeypatch.setattr(user, "select_workspace", lambda weight: module.TritonWorkspace)
     return Route("cpu", torch.float32, 1e-4)

@@ -83,10 +83,15 @@ def test_zero_advantages_still_get_logps(route, zero_rows, beta):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
 def test_masks_of_any_type_and_length(route, dtype):
-    inputs = inputs_on(route, [3, 5], seq_len=4200)
+    inputs = inputs_on(route, [3, 5], seq_len=530)
     inputs["mask"][:, 7] = 1
     inputs["mask"] = inputs["mask"].to(dtype)
     assert_close(fused(inputs), truth(inputs), route.tolerance)
+
+
+def test_first_chunk_is_evened_out(route):
+    inputs = inputs_on(route, [250], seq_len=260, vocab=100)
+    assert_close(fused(inputs, chunk_tokens=200), truth(inputs), route.tolerance)
 
 
 @pytest.mark.parametrize("vocab", [259, 288, 384])

@@ -1,17 +1,15 @@
 """`fused_grpo_loss`: its arguments, and its place in autograd."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bench.kernels.grpo.head import Head, select_ops
+from bench.kernels.grpo.head import Head, select_workspace
 from bench.kernels.grpo.objective import IMPORTANCE_LEVELS, LOSS_TYPES, Objective
+from bench.kernels.grpo.workspace import Inputs
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -61,13 +59,14 @@ def fused_grpo_loss(
         max_completion_length: the constant of "dr_grpo"; S by default.
         num_items_in_batch: the normaliser of "dapo"; this batch's unmasked tokens by default.
         accumulate_fp32: sum the weight gradient over chunks in fp32, for 4 * V * H bytes.
-        chunk_tokens: tokens whose logits are held at once; by default at most 2048 and 640 MiB.
+        chunk_tokens: the most tokens whose logits are held at once; by default 2048 or 640 MiB.
     """
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-    head = Head(hidden, weight.contiguous(), token_ids, temperature, accumulate_fp32, chunk_tokens)
+    weight = weight.contiguous()
+    inputs = Inputs(hidden, weight, token_ids, temperature, accumulate_fp32, chunk_tokens)
     objective = Objective(
         mask,
         advantages.float().contiguous(),
@@ -81,45 +80,44 @@ def fused_grpo_loss(
         max_completion_length,
         num_items_in_batch,
     )
-    _check_tensors(head, objective)
-    _check_settings(head, objective)
-    outputs = _FusedGrpo.apply(hidden, head.weight, head, objective, torch.is_grad_enabled())
-    return GrpoOutput(*outputs)
+    _check_tensors(inputs, objective)
+    _check_settings(inputs, objective)
+
+    training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    # fp16 gradients underflow without the loss scale, which only backward is told.
+    early = training and objective.is_per_token and hidden.dtype != torch.float16
+    # Without the KL term, a row of zero advantage has log-probs but no gradient.
+    movers = objective.advantages if early and not beta else None
+    with torch.cuda.device_of(hidden):
+        head = Head(inputs, mask, movers, keep=early)
+        return GrpoOutput(*_FusedGrpo.apply(hidden, weight, head, objective, training, early))
 
 
 class _FusedGrpo(torch.autograd.Function):
-    """Forward finishes the loss's gradients where it can; backward recomputes in any other case."""
+    """Forward finishes the loss's gradients if `early`; backward recomputes in any other case."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, head: Head, objective: Objective, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        head: Head,
+        objective: Objective,
+        training: bool,
+        early: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        needs = ctx.needs_input_grad[:2]
-        # fp16 gradients underflow without the loss scale, which only backward is told.
-        early = training and any(needs) and objective.is_per_token and hidden.dtype != torch.float16
-        with _on_device_of(hidden):
-            # Without the KL term, a row of zero advantage has log-probs but no gradient.
-            movers = objective.advantages if early and not objective.beta else None
-            live, idle = head.ops.split_positions(objective.raw_mask, movers)
+        with torch.autocast(hidden.device.type, enabled=False):
             ctx.gradients = slopes = None
             if early:
-                ctx.gradients = head.differentiate(live, objective, *needs)
-                head.score(idle)
-                slopes = head.slopes
+                slopes, ctx.gradients = head.differentiate(objective, *ctx.needs_input_grad[:2])
             else:
-                head.score(live)
-                if training and any(needs):
-                    slopes = objective.derivative(head.logps)
+                head.score()
+                slopes = objective.derivative(head.logps) if training else None
             loss, clip_fraction, kl = objective.evaluate(head.logps)
 
         # Tensors go through save_for_backward alone, so that autograd frees and guards them.
-        ctx.save_for_backward(hidden, weight, head.token_ids, objective.mask, slopes)
-        ctx.head_of = partial(
-            Head,
-            temperature=head.temperature,
-            accumulate_fp32=head.accumulate_fp32,
-            chunk_tokens=head.chunk_tokens,
-        )
+        ctx.save_for_backward(hidden, weight, head.inputs.token_ids, objective.mask, slopes)
+        ctx.settings = head.inputs[3:]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(clip_fraction, kl)
         return loss, head.logps, clip_fraction, kl
@@ -132,34 +130,24 @@ class _FusedGrpo(torch.autograd.Function):
         hidden, weight, token_ids, mask, slopes = ctx.saved_tensors
         # Given away, not kept: autograd then adopts them as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        with _on_device_of(hidden):
+        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
             if gradients is not None and grad_loss is not None and grad_logps is None:
                 for gradient in gradients:
                     if gradient is not None:
-                        select_ops(weight).scale_in_place(gradient, grad_loss)
-                return *gradients, None, None, None
-
-            del gradients
-            upstream = torch.zeros_like(slopes) if grad_loss is None else slopes * grad_loss
-            if grad_logps is not None:
-                upstream = upstream + torch.where(mask, grad_logps, 0.0)
-            head = ctx.head_of(hidden, weight, token_ids)
-            live, _ = head.ops.split_positions(upstream, None)
-            gradients = head.differentiate(live, upstream.contiguous(), *ctx.needs_input_grad[:2])
-        return *gradients, None, None, None
-
-
-@contextmanager
-def _on_device_of(tensor: Tensor) -> Iterator[None]:
-    """Also turns autocast off, which is slow to enter and so entered only if it is on."""
-    kind = tensor.device.type
-    uncast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else None
-    with torch.cuda.device_of(tensor), uncast or nullcontext():
-        yield
+                        select_workspace(weight).scale_in_place(gradient, grad_loss)
+            else:
+                del gradients
+                slopes = torch.zeros_like(slopes) if grad_loss is None else slopes * grad_loss
+                if grad_logps is not None:
+                    slopes = slopes + torch.where(mask, grad_logps, 0.0)
+                slopes = slopes.contiguous()
+                head = Head(Inputs(hidden, weight, token_ids, *ctx.settings), slopes, None, True)
+                _, gradients = head.differentiate(slopes, *ctx.needs_input_grad[:2])
+        return *gradients, None, None, None, None
 
 
-def _check_tensors(head: Head, objective: Objective) -> None:
-    hidden, weight = head.hidden, head.weight
+def _check_tensors(inputs: Inputs, objective: Objective) -> None:
+    hidden, weight = inputs.hidden, inputs.weight
     if hidden.ndim != 3 or weight.ndim != 2 or hidden.shape[2] != weight.shape[1]:
         raise ValueError(
             "hidden must be [B, S, H] and weight [V, H], "
@@ -170,12 +158,12 @@ def _check_tensors(head: Head, objective: Objective) -> None:
             "hidden and weight must both be bf16, fp16 or fp32, "
             f"not {hidden.dtype} and {weight.dtype}"
         )
-    if head.token_ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"token_ids must be int32 or int64, not {head.token_ids.dtype}")
+    if inputs.token_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"token_ids must be int32 or int64, not {inputs.token_ids.dtype}")
     grid = hidden.shape[:2]
     for name, tensor, shape in (
         ("weight", weight, weight.shape),
-        ("token_ids", head.token_ids, grid),
+        ("token_ids", inputs.token_ids, grid),
         ("mask", objective.raw_mask, grid),
         ("advantages", objective.advantages, grid[:1]),
         ("old_logps", objective.old_logps, grid),
@@ -188,7 +176,7 @@ def _check_tensors(head: Head, objective: Objective) -> None:
             )
 
 
-def _check_settings(head: Head, objective: Objective) -> None:
+def _check_settings(inputs: Inputs, objective: Objective) -> None:
     if objective.loss_type not in LOSS_TYPES:
         raise ValueError(f"loss_type must be one of {LOSS_TYPES}, not {objective.loss_type!r}")
     if objective.importance_level not in IMPORTANCE_LEVELS:
@@ -201,8 +189,8 @@ def _check_settings(head: Head, objective: Objective) -> None:
     if not (objective.epsilon_low >= 0 and objective.epsilon_high >= 0):
         raise ValueError("epsilon_low and epsilon_high must not be negative")
     for name, value in (
-        ("temperature", head.temperature),
-        ("chunk_tokens", head.chunk_tokens),
+        ("temperature", inputs.temperature),
+        ("chunk_tokens", inputs.chunk_tokens),
         ("max_completion_length", objective.max_completion_length),
     ):
         if value is not None and not 0 < value < math.inf:

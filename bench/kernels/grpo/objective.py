@@ -10,7 +10,7 @@ LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
 IMPORTANCE_LEVELS = ("token", "sequence")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Objective:
     """Everything but the log-probs. `positions` index the flattened [B, S] grid."""
 

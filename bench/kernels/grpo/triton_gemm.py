@@ -3,21 +3,20 @@
 import triton
 import triton.language as tl
 
+from bench.kernels.grpo.triton_stats import COUNT, RAISED, SUMS, TARGET, TARGET_LOGIT, integers
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["capacity"])
 def exp_gemm(
     rows: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     exps: tl.tensor_descriptor,
-    targets: tl.tensor,
-    target_logits: tl.tensor,
-    raised: tl.tensor,
-    sums: tl.tensor,
+    stats: tl.tensor,
+    capacity: int,
     scale: float,
     headroom: float,
-    count: int,
     VOCAB: tl.constexpr,
     HIDDEN: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -28,6 +27,8 @@ def exp_gemm(
 ) -> None:
     """Persistent. The first launch fills `raised`; with REDO it runs again only if a row was."""
     HALF: tl.constexpr = TILE_N // 2
+    count = tl.load(integers(stats) + COUNT * capacity)
+    raised = stats + RAISED * capacity
     row_tiles = tl.cdiv(count, TILE_M)
     tiles = row_tiles * tl.cdiv(VOCAB, TILE_N)
     if REDO:
@@ -53,8 +54,8 @@ def exp_gemm(
         column = column_tile * TILE_N
         index = row + tl.arange(0, TILE_M)
         inside = index < count
-        target = tl.load(targets + index, inside, 0)
-        shift = tl.load(target_logits + index, inside, 0.0)
+        target = tl.load(integers(stats) + TARGET * capacity + index, inside, 0)
+        shift = tl.load(stats + TARGET_LOGIT * capacity + index, inside, 0.0)
         if REDO:
             shift += tl.load(raised + index, inside, 0.0)
         # Stored in halves, the tile takes little enough shared memory for a fourth stage of loads.
@@ -63,7 +64,7 @@ def exp_gemm(
         column += HALF
         sum_b, peak_b = _exponentiate(half_b, exps, row, column, target, shift, scale, VOCAB, HALF)
         total = sum_a + tl.where(column < VOCAB, sum_b, 0.0)
-        tl.store(sums + column_tile * count + index, total, inside)
+        tl.store(stats + (SUMS + column_tile) * capacity + index, total, inside)
         if not REDO:
             peak = tl.where(column < VOCAB, tl.maximum(peak_a, peak_b), peak_a) * (1 / LOG2_E)
             tl.atomic_max(raised + index, peak, inside & (peak > headroom), sem="relaxed")

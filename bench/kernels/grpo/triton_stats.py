@@ -1,0 +1,16 @@
+"""The rows of `stats`: one fp32 array [SUMS + parts, capacity] of a chunk's numbers per token."""
+
+import triton
+import triton.language as tl
+
+COUNT = tl.constexpr(0)  # int32 bits; its first place holds the chunk's tokens
+TARGET = tl.constexpr(1)  # int32 bits
+TARGET_LOGIT = tl.constexpr(2)
+RAISED = tl.constexpr(3)
+SPREAD = tl.constexpr(4)
+SUMS = tl.constexpr(5)  # and on: one row for each tile of the vocabulary
+
+
+@triton.jit
+def integers(stats: tl.tensor) -> tl.tensor:
+    return stats.to(tl.pointer_type(tl.int32))

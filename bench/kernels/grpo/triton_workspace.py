@@ -1,0 +1,159 @@
+"""The chunk's steps as Triton launches.
+
+The GPU idles until the first GEMM is launched, and every allocation or launch before that costs
+10 to 100 microseconds of host time. So that GEMM comes second, and reads its number of rows on the
+device; the host learns the number while it runs.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from bench.kernels.grpo import triton_gather, triton_rows
+from bench.kernels.grpo.objective import Objective
+from bench.kernels.grpo.triton_gemm import exp_gemm
+from bench.kernels.grpo.triton_stats import SUMS
+from bench.kernels.grpo.workspace import TILE_TOKENS, Inputs, Workspace, blocks
+
+ROW_BLOCK = 1024
+SCAN_PROGRAMS = 1024
+WEIGHED_TOKENS = 8
+VOCAB_PARTS = 4
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    vocab: int
+    depth: int
+    warps: int
+    stages: int
+    programs: int
+
+
+@cache
+def tiling_for(device: torch.device) -> Tiling:
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major == 9:
+        return Tiling(128, 256, 64, warps=8, stages=4, programs=properties.multi_processor_count)
+    # Untuned: small enough for the shared memory of any GPU since Ampere.
+    return Tiling(128, 128, 32, warps=8, stages=3, programs=2 * properties.multi_processor_count)
+
+
+class TritonWorkspace(Workspace):
+    def __init__(self, inputs: Inputs, keep_exps: bool) -> None:
+        super().__init__(inputs, keep_exps)
+        self._tiling = tiling_for(self.weight.device)
+        self._parts = blocks(self.vocab_size, self._tiling.vocab)
+        height = SUMS.value + self._parts
+        self._stats = self.weight.new_empty(height, self.capacity, dtype=torch.float32)
+        self._source = (
+            self.hidden, self.weight, self.token_ids, self.rows, self._stats, self.capacity,
+            self.scale, self.hidden.shape[1], *self.hidden.stride(), *self.token_ids.stride(),
+            self.vocab_size, self.hidden_size, ROW_BLOCK,
+        )  # fmt: skip
+
+    def start(self, mask: Tensor, movers: Tensor | None) -> None:
+        size, on_gpu = mask.numel(), mask.is_cuda  # Triton's interpreter runs on the CPU
+        span = max(4, blocks(size, SCAN_PROGRAMS))
+        self._found = mask.new_empty(2, size, dtype=torch.int64)
+        self._counts = torch.empty(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        triton_gather.list_and_gather[(max(1, blocks(size, span)),)](
+            mask.contiguous(), movers, self._found, self._counts, size, span, TILE_TOKENS,
+            *self._source,
+        )  # fmt: skip
+        self._counted = torch.Event(mask.device) if on_gpu else None
+        if self._counted is not None:
+            self._counted.record()
+        self._multiply()
+
+    def listed(self) -> tuple[Tensor, Tensor]:
+        if self._counted is not None:
+            self._counted.synchronize()
+        live, idle = self._counts.tolist()
+        return self._found[0, :live], self._found[1, :idle]
+
+    def exponentiate(self, positions: Tensor) -> None:
+        triton_gather.gather[(len(positions),)](positions, *self._source)
+        self._multiply()
+
+    def write_logps(self, positions: Tensor, logps: Tensor) -> None:
+        triton_rows.write_logps[(blocks(len(positions), WEIGHED_TOKENS),)](
+            positions, self._stats, self.capacity, logps,
+            self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
+        )  # fmt: skip
+
+    def weigh_rows(
+        self,
+        positions: Tensor,
+        source: Objective | Tensor,
+        logps: Tensor,
+        slopes: Tensor,
+        pulls: Tensor,
+    ) -> None:
+        slope_arguments: tuple[Any, ...] = (source, None, None, None, None, 0.0, 0.0, 0.0)
+        if isinstance(source, Objective):
+            slope_arguments = (
+                None, source.advantages, source.row_weights, source.old_logps,
+                source.ref_logps if source.beta else None,
+                1.0 - source.epsilon_low, 1.0 + source.epsilon_high, float(source.beta),
+            )  # fmt: skip
+        triton_rows.weigh_rows[(blocks(len(positions), WEIGHED_TOKENS),)](
+            positions, self._stats, self.capacity, self.rows, logps, slopes, pulls, self.scale,
+            *slope_arguments, logps.shape[1],
+            self.hidden_size, self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
+        )  # fmt: skip
+
+    def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
+        exps, parts = self.exps_of(positions), self._vocab_parts(len(positions))
+        if parts == 1:
+            mixed = exps @ self.weight
+        else:
+            left = exps.unflatten(1, (parts, -1)).transpose(0, 1)
+            mixed = left @ self.weight.unflatten(0, (parts, -1))
+        triton_rows.write_hidden_rows[(len(positions), blocks(self.hidden_size, ROW_BLOCK))](
+            positions, self._stats, self.capacity, mixed, self.weight, pulls, grad_hidden,
+            parts, self.hidden_size, ROW_BLOCK,
+        )  # fmt: skip
+
+    def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
+        targets, order = self.token_ids.take(positions).int().sort(stable=True)
+        triton_rows.add_target_rows[(len(positions), blocks(self.hidden_size, ROW_BLOCK))](
+            grad_weight, targets, order, self.hidden, positions, pulls, len(positions),
+            self.hidden.shape[1], *self.hidden.stride(), self.hidden_size, ROW_BLOCK,
+        )  # fmt: skip
+
+    @staticmethod
+    def scale_in_place(tensor: Tensor, factor: Tensor) -> None:
+        programs = 8 * tiling_for(tensor.device).programs
+        triton_rows.scale_unless_one[(programs,)](tensor, factor, tensor.numel(), 4 * ROW_BLOCK)
+
+    def _multiply(self) -> None:
+        tiling = self._tiling
+        tiles = (
+            _tiles_of(self.rows, tiling.tokens, tiling.depth),
+            _tiles_of(self.weight, tiling.vocab, tiling.depth),
+            None if self.exps is None else _tiles_of(self.exps, tiling.tokens, tiling.vocab // 2),
+        )
+        # The second launch returns at once unless a row was raised, so the host never has to ask.
+        for redo in (False, True):
+            exp_gemm[(tiling.programs,)](
+                *tiles, self._stats, self.capacity, self.scale, self.headroom,
+                self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, redo,
+                num_warps=tiling.warps, num_stages=tiling.stages,
+            )  # fmt: skip
+
+    def _vocab_parts(self, tokens: int) -> int:
+        """`exps @ weight` has few, long tiles; where they leave SMs idle, its sum is split."""
+        processors = self._tiling.programs
+        for width in (256, 320):  # cuBLAS's tiles on Hopper, by 128 rows
+            waves = blocks(blocks(tokens, 128) * blocks(self.hidden_size, width), processors)
+            if tokens * self.hidden_size > 0.95 * waves * processors * 128 * width:
+                return 1
+        return VOCAB_PARTS if self.vocab_size % (8 * VOCAB_PARTS) == 0 else 1
+
+
+def _tiles_of(matrix: Tensor, height: int, width: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(matrix, [height, width])
