@@ -40,14 +40,14 @@ workload:
     trl_chunked:
       _target_: bench.workloads.grpo_loss.implementations.trl.chunked
       _partial_: true
-      chunk: 32768              # vocabulary entries; what TRL's trainer uses
+      chunk: 65536              # vocabulary entries; the fastest on an H100
       requires: [trl>=1.20]
     chunked_compiled_step:
       _target_: bench.workloads.grpo_loss.implementations.chunked.compiled_step
-      chunk: 8192
+      chunk: 32768
     chunked_compiled:
       _target_: bench.workloads.grpo_loss.implementations.chunked.compiled_loop
-      chunk: 8192
+      chunk: 32768
       enabled: false            # compiles slowly
     liger:
       _target_: bench.workloads.grpo_loss.implementations.liger.FusedLinear
@@ -62,9 +62,10 @@ workload:
     cce:
       _target_: bench.workloads.grpo_loss.implementations.cce.loss
       _partial_: true
-      filter_eps: null
+      filter_eps: auto
       requires: [cut-cross-entropy>=25.1.1]
       device: gpu
+      known_issue: it sums its gradients in 16 bits, with or without its filter
     fused:
       _target_: bench.workloads.grpo_loss.implementations.fused.loss
       _partial_: true

@@ -89,6 +89,20 @@ def test_masks_of_any_type_and_length(route, dtype):
     assert_close(fused(inputs), truth(inputs), route.tolerance)
 
 
+@pytest.mark.parametrize("clipped", [0.3, 0.8, 1.0])
+def test_clipped_tokens_are_packed_away(route, clipped):
+    inputs = inputs_on(route, [130], seq_len=130, vocab=100)
+    chosen = torch.rand(1, 130, generator=torch.Generator().manual_seed(0)) < clipped
+    inputs["old_logps"] = true_logps(inputs).float() - chosen.to(route.device).float()
+    assert_close(fused(inputs, chunk_tokens=100), truth(inputs), route.tolerance)
+
+
+def test_kl_near_the_reference_is_not_rounding(route):
+    inputs = inputs_on(route, [8, 8])
+    inputs["ref_logps"] = fused_grpo_loss(**inputs).logps + 2**-7
+    assert fused_grpo_loss(**inputs).kl.item() == pytest.approx(2**-15 + 2**-21 / 6, rel=1e-3)
+
+
 def test_first_chunk_is_evened_out(route):
     inputs = inputs_on(route, [250], seq_len=260, vocab=100)
     assert_close(fused(inputs, chunk_tokens=200), truth(inputs), route.tolerance)

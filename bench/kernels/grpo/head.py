@@ -55,13 +55,19 @@ class Head:
         grad_hidden = hidden.new_zeros(hidden.shape) if needs_hidden else None
         total_dtype = torch.float32 if self.inputs.accumulate_fp32 else weight.dtype
         total = torch.empty_like(weight, dtype=total_dtype) if needs_weight else None
+        # Without the KL term, a clipped token has no gradient. How many there are is known on the
+        # host only once the product for `hidden` is under way, so only the one for `weight` gains.
+        packs = needs_weight and isinstance(source, Objective) and source.can_flatten_tokens
         live, idle = space.listed()
         for index, chunk in enumerate(self._exponentiated(live, first_is_done=True)):
             space.weigh_rows(chunk, source, self.logps, slopes, pulls)
+            if packs:
+                space.start_packing()
             if grad_hidden is not None:
                 space.write_hidden_rows(chunk, pulls, grad_hidden)
             if total is not None:
-                _add_product(total, space.exps_of(chunk).T, space.rows[: len(chunk)], index == 0)
+                used = chunk[: max(1, space.pack(chunk))] if packs else chunk
+                _add_product(total, space.exps_of(used).T, space.rows[: len(used)], index == 0)
         space.exps = None  # scoring does without, and an fp32 total is about to be copied
         for chunk in self._exponentiated(idle, first_is_done=False):
             space.write_logps(chunk, self.logps)
@@ -74,6 +80,9 @@ class Head:
         else:
             total.zero_()
         return slopes, (grad_hidden, total.to(weight.dtype))
+
+    def evaluate(self, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
+        return self._space.evaluate(objective, self.logps)
 
     def _exponentiated(self, positions: Tensor, first_is_done: bool) -> Iterator[Tensor]:
         for index, chunk in enumerate(self._space.split(positions)):

@@ -113,7 +113,7 @@ class _FusedGrpo(torch.autograd.Function):
             else:
                 head.score()
                 slopes = objective.derivative(head.logps) if training else None
-            loss, clip_fraction, kl = objective.evaluate(head.logps)
+            loss, clip_fraction, kl = head.evaluate(objective)
 
         # Tensors go through save_for_backward alone, so that autograd frees and guards them.
         ctx.save_for_backward(hidden, weight, head.inputs.token_ids, objective.mask, slopes)

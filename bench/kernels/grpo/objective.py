@@ -31,6 +31,11 @@ class Objective:
         """Whether a token's derivative is known from its own log-prob alone."""
         return self.importance_level == "token" or self.old_logps is None
 
+    @property
+    def can_flatten_tokens(self) -> bool:
+        """Whether clipping can leave a token with no gradient at all."""
+        return self.old_logps is not None and not self.beta
+
     def derivative_at(self, logps: Tensor, positions: Tensor) -> Tensor:
         """d loss / d logps for some tokens; needs `is_per_token`."""
         rows = positions // self.mask.shape[1]

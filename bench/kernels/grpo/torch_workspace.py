@@ -58,6 +58,18 @@ class TorchWorkspace(Workspace):
         rows += pulls.take(positions)[:, None] * self.weight[self._targets]
         grad_hidden.flatten(0, 1).index_copy_(0, positions, rows.to(grad_hidden.dtype))
 
+    def start_packing(self) -> None:
+        self._flat = self._spread == 0
+
+    def pack(self, positions: Tensor) -> int:
+        kept = len(positions) - int(self._flat.sum())
+        holes = self._flat[:kept].nonzero()[:, 0].tolist()
+        sources = (kept + (~self._flat[kept:]).nonzero()[:, 0]).tolist()
+        for matrix in (self.rows, self.exps_of(positions)):
+            for hole, source in zip(holes, sources, strict=True):  # in turn, to need no copy
+                matrix[hole] = matrix[source]
+        return kept
+
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
         targets, order = self.token_ids.take(positions).long().sort(stable=True)
         for block_targets, block in zip(

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from bench.kernels.grpo.triton_stats import COUNT, RAISED, SPREAD, SUMS, TARGET, integers
+from bench.kernels.grpo.triton_objective import token_terms
+from bench.kernels.grpo.triton_stats import COUNT, ORDER, RAISED, SPREAD, SUMS, TARGET, integers
 
 
 @triton.jit(do_not_specialize=["capacity", "seq_len"])
@@ -36,16 +37,11 @@ def weigh_rows(
     logp, miss, total = _softmax_of(stats, capacity, index, inside, PARTS, BLOCK)
     if given_slopes is not None:
         slope = tl.load(given_slopes + position)
-    else:  # as Objective.derivative_at
-        advantage = tl.load(advantages + position // seq_len)
-        slope = -advantage
-        if old_logps is not None:
-            ratio = tl.exp(logp - tl.load(old_logps + position))
-            clipped = tl.where(advantage > 0, ratio > highest_ratio, ratio < lowest_ratio)
-            slope = tl.where(clipped | (advantage == 0), 0.0, slope * ratio)
-        if ref_logps is not None:
-            slope -= beta * (tl.exp(tl.load(ref_logps + position) - logp) - 1)
-        slope *= tl.load(row_weights + position // seq_len)
+    else:
+        _, slope, _, _ = token_terms(
+            logp, position, inside, advantages, row_weights,
+            old_logps, ref_logps, lowest_ratio, highest_ratio, beta, seq_len,
+        )  # fmt: skip
     spread = -scale * slope / total
     tl.store(logps + position, logp, inside)
     tl.store(slopes + position, slope, inside)
@@ -121,6 +117,36 @@ def write_hidden_rows(
     values *= tl.load(stats + SPREAD * capacity + row)
     values += tl.load(pulls + position) * tl.load(weight + target * HIDDEN + columns, inside)
     tl.store(grad_hidden + position * HIDDEN + columns, values, inside)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def list_flat_rows(stats: tl.tensor, capacity: int, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Fills ORDER with the rows of zero spread from its front, and the others from its back."""
+    count = tl.load(integers(stats) + COUNT * capacity)
+    flats = 0
+    for start in range(0, count, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        flat = (tl.load(stats + SPREAD * capacity + row, row < count, 1.0) == 0).to(tl.int32)
+        before = flats + tl.cumsum(flat, 0) - flat
+        slot = tl.where(flat != 0, before, count - 1 - (row - before))
+        tl.store(integers(stats) + ORDER * capacity + slot, row, row < count)
+        flats += tl.sum(flat)
+    tl.store(counts, flats)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def fill_flat_rows(
+    matrix: tl.tensor, stats: tl.tensor, capacity: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """The nth flat row takes the nth other row from the end, where that lies behind it."""
+    order = integers(stats) + ORDER * capacity
+    slot = tl.num_programs(0) + tl.program_id(0)
+    if slot < tl.load(integers(stats) + COUNT * capacity):
+        hole, source = tl.load(order + tl.program_id(0)), tl.load(order + slot)
+        if hole < source:
+            columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+            values = tl.load(matrix + source.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+            tl.store(matrix + hole.to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["count", "seq_len"])

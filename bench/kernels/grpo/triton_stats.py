@@ -8,7 +8,8 @@ TARGET = tl.constexpr(1)  # int32 bits
 TARGET_LOGIT = tl.constexpr(2)
 RAISED = tl.constexpr(3)
 SPREAD = tl.constexpr(4)
-SUMS = tl.constexpr(5)  # and on: one row for each tile of the vocabulary
+ORDER = tl.constexpr(5)  # int32 bits
+SUMS = tl.constexpr(6)  # and on: one row for each tile of the vocabulary
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bench.kernels.grpo import triton_gather, triton_rows
+from bench.kernels.grpo import triton_gather, triton_objective, triton_rows
 from bench.kernels.grpo.objective import Objective
-from bench.kernels.grpo.triton_gemm import exp_gemm
+from bench.kernels.grpo.triton_gemm import PASSES, exp_gemm
 from bench.kernels.grpo.triton_stats import SUMS
 from bench.kernels.grpo.workspace import TILE_TOKENS, Inputs, Workspace, blocks
 
@@ -22,6 +22,7 @@ ROW_BLOCK = 1024
 SCAN_PROGRAMS = 1024
 WEIGHED_TOKENS = 8
 VOCAB_PARTS = 4
+FEWEST_TO_PACK = 16
 
 
 class Tiling(NamedTuple):
@@ -56,27 +57,23 @@ class TritonWorkspace(Workspace):
         )  # fmt: skip
 
     def start(self, mask: Tensor, movers: Tensor | None) -> None:
-        size, on_gpu = mask.numel(), mask.is_cuda  # Triton's interpreter runs on the CPU
+        size = mask.numel()
         span = max(4, blocks(size, SCAN_PROGRAMS))
         self._found = mask.new_empty(2, size, dtype=torch.int64)
-        self._counts = torch.empty(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self._counts = _Readback(mask)
         triton_gather.list_and_gather[(max(1, blocks(size, span)),)](
-            mask.contiguous(), movers, self._found, self._counts, size, span, TILE_TOKENS,
-            *self._source,
+            mask.contiguous(), movers, self._found, self._counts.buffer, size, span, TILE_TOKENS,
+            *self._source, sanitize_overflow=False,
         )  # fmt: skip
-        self._counted = torch.Event(mask.device) if on_gpu else None
-        if self._counted is not None:
-            self._counted.record()
+        self._counts.mark_written()
         self._multiply()
 
     def listed(self) -> tuple[Tensor, Tensor]:
-        if self._counted is not None:
-            self._counted.synchronize()
-        live, idle = self._counts.tolist()
+        live, idle = self._counts.read()
         return self._found[0, :live], self._found[1, :idle]
 
     def exponentiate(self, positions: Tensor) -> None:
-        triton_gather.gather[(len(positions),)](positions, *self._source)
+        triton_gather.gather[(len(positions),)](positions, *self._source, sanitize_overflow=False)
         self._multiply()
 
     def write_logps(self, positions: Tensor, logps: Tensor) -> None:
@@ -95,11 +92,7 @@ class TritonWorkspace(Workspace):
     ) -> None:
         slope_arguments: tuple[Any, ...] = (source, None, None, None, None, 0.0, 0.0, 0.0)
         if isinstance(source, Objective):
-            slope_arguments = (
-                None, source.advantages, source.row_weights, source.old_logps,
-                source.ref_logps if source.beta else None,
-                1.0 - source.epsilon_low, 1.0 + source.epsilon_high, float(source.beta),
-            )  # fmt: skip
+            slope_arguments = (None, *_arguments_of(source))
         triton_rows.weigh_rows[(blocks(len(positions), WEIGHED_TOKENS),)](
             positions, self._stats, self.capacity, self.rows, logps, slopes, pulls, self.scale,
             *slope_arguments, logps.shape[1],
@@ -118,12 +111,37 @@ class TritonWorkspace(Workspace):
             parts, self.hidden_size, ROW_BLOCK,
         )  # fmt: skip
 
+    def start_packing(self) -> None:
+        triton_rows.list_flat_rows[(1,)](self._stats, self.capacity, self._counts.buffer, ROW_BLOCK)
+        self._counts.mark_written()
+
+    def pack(self, positions: Tensor) -> int:
+        flat = self._counts.read()[0]
+        if flat < FEWEST_TO_PACK:
+            return len(positions)
+        assert self.exps is not None
+        for matrix in (self.rows, self.exps):
+            triton_rows.fill_flat_rows[(flat, blocks(matrix.shape[1], 4 * ROW_BLOCK))](
+                matrix, self._stats, self.capacity, matrix.shape[1], 4 * ROW_BLOCK
+            )
+        return len(positions) - flat
+
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
         targets, order = self.token_ids.take(positions).int().sort(stable=True)
         triton_rows.add_target_rows[(len(positions), blocks(self.hidden_size, ROW_BLOCK))](
             grad_weight, targets, order, self.hidden, positions, pulls, len(positions),
             self.hidden.shape[1], *self.hidden.stride(), self.hidden_size, ROW_BLOCK,
         )  # fmt: skip
+
+    def evaluate(self, objective: Objective, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not objective.is_per_token:
+            return objective.evaluate(logps)
+        loss, clip_fraction, kl = (logps.new_empty(()) for _ in range(3))
+        triton_objective.evaluate[(1,)](
+            logps, objective.raw_mask.contiguous(), loss, clip_fraction, kl, logps.numel(),
+            *_arguments_of(objective), logps.shape[1], 4 * ROW_BLOCK, num_warps=16,
+        )  # fmt: skip
+        return loss, clip_fraction, kl
 
     @staticmethod
     def scale_in_place(tensor: Tensor, factor: Tensor) -> None:
@@ -137,11 +155,10 @@ class TritonWorkspace(Workspace):
             _tiles_of(self.weight, tiling.vocab, tiling.depth),
             None if self.exps is None else _tiles_of(self.exps, tiling.tokens, tiling.vocab // 2),
         )
-        # The second launch returns at once unless a row was raised, so the host never has to ask.
-        for redo in (False, True):
+        for which in PASSES:
             exp_gemm[(tiling.programs,)](
                 *tiles, self._stats, self.capacity, self.scale, self.headroom,
-                self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, redo,
+                self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, which,
                 num_warps=tiling.warps, num_stages=tiling.stages,
             )  # fmt: skip
 
@@ -153,6 +170,31 @@ class TritonWorkspace(Workspace):
             if tokens * self.hidden_size > 0.95 * waves * processors * 128 * width:
                 return 1
         return VOCAB_PARTS if self.vocab_size % (8 * VOCAB_PARTS) == 0 else 1
+
+
+class _Readback:
+    """Two integers that a kernel writes to host memory. Reading waits for that kernel alone."""
+
+    def __init__(self, like: Tensor) -> None:
+        on_gpu = like.is_cuda  # Triton's interpreter runs on the CPU
+        self.buffer = torch.empty(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self._written = torch.Event(like.device) if on_gpu else None
+
+    def mark_written(self) -> None:
+        if self._written is not None:
+            self._written.record()
+
+    def read(self) -> list[int]:
+        if self._written is not None:
+            self._written.synchronize()
+        return self.buffer.tolist()
+
+
+def _arguments_of(objective: Objective) -> tuple[Any, ...]:
+    return (
+        objective.advantages, objective.row_weights, objective.old_logps, objective.ref_logps,
+        1.0 - objective.epsilon_low, 1.0 + objective.epsilon_high, float(objective.beta),
+    )  # fmt: skip
 
 
 def _tiles_of(matrix: Tensor, height: int, width: int) -> TensorDescriptor:

@@ -92,8 +92,19 @@ class Workspace(ABC):
         """grad_hidden[positions] = spread * (exps @ weight) + pull * weight[targets]."""
 
     @abstractmethod
+    def start_packing(self) -> None:
+        """Begins to count the rows whose spread is zero."""
+
+    @abstractmethod
+    def pack(self, positions: Tensor) -> int:
+        """Moves the other rows to the front of `rows` and `exps`, and returns how many to use."""
+
+    @abstractmethod
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
         """grad_weight[targets] += pull * hidden[positions], summed in fp32, for any number."""
+
+    def evaluate(self, objective: Objective, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return objective.evaluate(logps)
 
     @staticmethod
     @abstractmethod
