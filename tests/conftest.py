@@ -1,8 +1,15 @@
+import json
 import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from bench import aggregate
+from bench.run import cli
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -16,3 +23,41 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@dataclass
+class Launched:
+    code: int
+    out: str
+    err: str
+    rows: list
+    folder: Path
+
+    def __getitem__(self, name):
+        (row,) = [row for row in self.rows if row["implementation"] == name]
+        return row
+
+    def results(self):
+        return [json.loads(file.read_text()) for file in sorted(self.folder.rglob("result.json"))]
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch, capsys):
+    """The real command, in this process so that the workers' parent starts only once."""
+
+    def run(*arguments, hardware="cpu"):
+        folder = tmp_path / "outputs"
+        usual = ["model=tiny", f"hardware={hardware}", "measure=quick", f"output_dir={folder}"]
+        given = {argument.partition("=")[0] for argument in arguments}
+        usual = [argument for argument in usual if argument.partition("=")[0] not in given]
+        monkeypatch.setattr(sys, "argv", ["launch.py", *usual, *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, err = capsys.readouterr()
+        rows = []
+        if any(folder.rglob("result.json")):
+            aggregate.main([str(folder), "--format", "json"])
+            rows = json.loads(capsys.readouterr().out)
+        return Launched(stop.value.code, out, err, rows, folder)
+
+    return run

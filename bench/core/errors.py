@@ -16,7 +16,8 @@ class Unavailable(Exception):
 def suggest(typed: str, choices: Collection[str]) -> str:
     """The nearest valid choice, or all of them where none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(typed.lower(), by_lower, n=1)
+    holders = [choice for choice in by_lower if typed and typed.lower() in choice]
+    nearest = holders if len(holders) == 1 else difflib.get_close_matches(typed.lower(), by_lower)
     if nearest:
         return f"did you mean {by_lower[nearest[0]]}?"
     return f"choose from {', '.join(sorted(choices))}"

@@ -66,7 +66,7 @@ def _find(paths: Sequence[Path]) -> Iterator[Path]:
 
 def _to_result(record: dict[str, Any]) -> Result:
     Device(**record["provenance"]["device"])
-    parts = {
+    parts: dict[str, Any] = {
         "id": str(record["id"]),
         "work": Work(**record["work"]),
         "ceilings": Ceilings(**record["ceilings"]),
@@ -78,11 +78,12 @@ def _to_result(record: dict[str, Any]) -> Result:
 
 
 def _to_outcome(record: dict[str, Any]) -> Outcome:
-    checks = {
+    parts: dict[str, Any] = {
         stage: {name: Deviation(**found) for name, found in record[stage].items()}
         for stage in ("check", "recheck")
     }
-    outcome = Outcome(**record | checks | {"status": Status(record["status"])})
+    parts["status"] = Status(record["status"])
+    outcome = Outcome(**record | parts)
     if not all(0 < ms < math.inf for ms in outcome.samples_ms):
         raise ValueError(f"{outcome.name} has a sample that is not a positive time")
     if outcome.status == Status.OK and not outcome.samples_ms:

@@ -111,7 +111,7 @@ def _pools(results: Sequence[Result]) -> list[list[Run]]:
 def _contest(latest: Result, pools: Sequence[list[Run]]) -> Contest:
     setting, baseline = _setting(latest), latest.config["workload"]["baseline"]
     versions = dict(latest.provenance["device"]["versions"])
-    rows = []
+    rows: list[dict[str, Any]] = []
     for runs in pools:
         name = {"implementation": runs[-1].outcome.name}
         rows.append(metrics(runs) | _entry(runs[-1]) | setting | name | measurements(runs))

@@ -77,7 +77,7 @@ def _run_points(plan: Sequence[Planned], argv: list[str]) -> int:
 
     def run_job(config: DictConfig) -> None:
         try:
-            launch.run_point(HydraConfig.get().job.get("num", 0))
+            launch.run_point(HydraConfig.get().job.num if len(plan) > 1 else 0)
         except Exception as error:
             raise _Abort from error
 

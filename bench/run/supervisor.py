@@ -35,7 +35,7 @@ class Supervisor:
             entries=[entry for entry in self._job.entries if entry.name in names],
             outcomes={name: self._job.outcomes[name] for name in names},
         )
-        step, settled_none = Step("starting"), len(names)
+        step = Step("starting")
         backend, log = job.point.workload.backend, job.folder / LOG_FILE
         try:
             with start_worker(backend, log, run_trial, job) as worker:
@@ -49,7 +49,6 @@ class Supervisor:
             self._blame(step, names, Status.TIMEOUT, f"{cause} ({step.activity}){advice}")
         except WorkerDied as death:
             self._blame(step, names, Status.CRASHED, f"{death} ({step.activity})")
-        assert len(names) < settled_none
         self._groups.insert(0, names)
 
     def _handle(self, message: Step | Checked | Finished | Apart, names: list[str]) -> None:

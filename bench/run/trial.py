@@ -11,6 +11,7 @@ from bench.core.check import Deviation, explain_failures
 from bench.core.errors import describe
 from bench.core.result import Status
 from bench.core.sampling import take_turns
+from bench.core.workload import Problem
 from bench.run.contender import Contender, classify, import_target
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
 from bench.run.processes import Send
@@ -20,6 +21,7 @@ from bench.run.survey import open_backend
 # Of the device's memory: with more than this left behind by others, an `oom` is not believed.
 LEFTOVER_SHARE = 0.002
 YARDSTICK = "\0"  # prefixes their names in the rounds, where no implementation's can clash
+AFTER_TIMING = "after timing, on changed inputs: "
 
 
 class _DeviceLost(BaseException):
@@ -41,9 +43,10 @@ class Trial:
         self._backend = open_backend(job.point.workload.backend, job.point.hardware)
 
     def run(self) -> None:
+        point = self._job.point
         try:
             self._send(Step("making the inputs and the reference"))
-            self._problem = self._job.point.workload.build(self._job.point, self._backend.device)
+            self._problem: Problem = point.workload.build(point, self._backend.device)
             self._check_each_alone()
             if self._open:
                 self._crowded = len(self._open) > 1
@@ -90,7 +93,7 @@ class Trial:
             outcome.compile_ms = backend.compile_ms() - compiled_ms
             output_bytes = backend.size_of(outputs)
             if not self._job.single_call:
-                outcome.check = self._judge(name, outputs)
+                self._judge(name, outputs, outcome.check)
                 del outputs
                 # The first call's peak includes autotuning; the second is what a user sees.
                 meter.forget_peak()
@@ -103,7 +106,7 @@ class Trial:
             # Compilation cannot be taken out of the phases, so they are kept only without it.
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - outcome.compile_ms, phases_ms))
-            outcome.check = self._judge(name, outputs)
+            self._judge(name, outputs, outcome.check)
         self._close(name)
 
     def _warm_up(self) -> None:
@@ -176,9 +179,7 @@ class Trial:
         self._problem.change_inputs()
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
-                outcome.recheck = self._judge(
-                    name, self._call(name, "last call")[1], "after timing, on changed inputs: "
-                )
+                self._judge(name, self._call(name, "last call")[1], outcome.recheck, AFTER_TIMING)
                 if self._job.point.profile:
                     with self._backend.trace(self._job.folder / f"trace-{safe_name(name)}.json"):
                         self._call(name, "tracing")
@@ -212,18 +213,13 @@ class Trial:
             self._send(Step("closing", name, limited=True))
             contender.step("close")
 
-    def _judge(self, name: str, outputs: Any, when: str = "") -> dict[str, Deviation]:
+    def _judge(self, name: str, outputs: Any, record: dict[str, Deviation], when: str = "") -> None:
         self._send(Step("checking", name))
-        deviations, outcome = self._problem.check(outputs), self._open[name]
+        record.update(self._problem.check(outputs))
         changed = self._problem.restore_inputs()
-        if reason := _describe_damage(changed) if changed else explain_failures(deviations):
-            outcome.fail(Status.WRONG, when + reason)
-            if when:
-                outcome.recheck = deviations
-            else:
-                outcome.check = deviations
-            self._send(Checked(outcome))  # on record at once, in case the next call dies
-        return deviations
+        if reason := _describe_damage(changed) if changed else explain_failures(record):
+            self._open[name].fail(Status.WRONG, when + reason)
+            self._send(Checked(self._open[name]))  # on record at once, in case the next call dies
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:

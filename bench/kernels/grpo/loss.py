@@ -1,17 +1,15 @@
-"""`fused_grpo_loss`: its arguments, and its place in autograd."""
+"""`fused_grpo_loss` and its place in autograd."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from bench.kernels.grpo.arguments import check_inputs, check_objective
 from bench.kernels.grpo.head import Head, select_workspace
-from bench.kernels.grpo.objective import IMPORTANCE_LEVELS, LOSS_TYPES, Objective
+from bench.kernels.grpo.objective import Objective
 from bench.kernels.grpo.workspace import Inputs
-
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class GrpoOutput(NamedTuple):
@@ -67,29 +65,30 @@ def fused_grpo_loss(
         hidden, weight = hidden.to(dtype), weight.to(dtype)
     weight = weight.contiguous()
     inputs = Inputs(hidden, weight, token_ids, temperature, accumulate_fp32, chunk_tokens)
-    objective = Objective(
-        mask,
-        advantages.float().contiguous(),
-        None if old_logps is None else old_logps.float().contiguous(),
-        None if ref_logps is None else ref_logps.float().contiguous(),
-        epsilon_low,
-        epsilon_high,
-        beta,
-        loss_type,
-        importance_level,
-        max_completion_length,
-        num_items_in_batch,
-    )
-    _check_tensors(inputs, objective)
-    _check_settings(inputs, objective)
+    check_inputs(inputs, mask, advantages)
 
     training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    per_token = importance_level == "token" or old_logps is None
     # fp16 gradients underflow without the loss scale, which only backward is told.
-    early = training and objective.is_per_token and hidden.dtype != torch.float16
+    early = training and per_token and hidden.dtype != torch.float16
     # Without the KL term, a row of zero advantage has log-probs but no gradient.
-    movers = objective.advantages if early and not beta else None
+    movers = advantages.contiguous() if early and not beta else None
     with torch.cuda.device_of(hidden):
-        head = Head(inputs, mask, movers, keep=early)
+        head = Head(inputs, mask, movers, keep=early)  # the GPU is at work from here on
+        objective = Objective(
+            mask,
+            advantages.float().contiguous(),
+            None if old_logps is None else old_logps.float().contiguous(),
+            None if ref_logps is None else ref_logps.float().contiguous(),
+            epsilon_low,
+            epsilon_high,
+            beta,
+            loss_type,
+            importance_level,
+            max_completion_length,
+            num_items_in_batch,
+        )
+        check_objective(objective)
         return GrpoOutput(*_FusedGrpo.apply(hidden, weight, head, objective, training, early))
 
 
@@ -144,54 +143,3 @@ class _FusedGrpo(torch.autograd.Function):
                 head = Head(Inputs(hidden, weight, token_ids, *ctx.settings), slopes, None, True)
                 _, gradients = head.differentiate(slopes, *ctx.needs_input_grad[:2])
         return *gradients, None, None, None, None
-
-
-def _check_tensors(inputs: Inputs, objective: Objective) -> None:
-    hidden, weight = inputs.hidden, inputs.weight
-    if hidden.ndim != 3 or weight.ndim != 2 or hidden.shape[2] != weight.shape[1]:
-        raise ValueError(
-            "hidden must be [B, S, H] and weight [V, H], "
-            f"not {list(hidden.shape)} and {list(weight.shape)}"
-        )
-    if hidden.dtype != weight.dtype or hidden.dtype not in _FLOAT_TYPES:
-        raise ValueError(
-            "hidden and weight must both be bf16, fp16 or fp32, "
-            f"not {hidden.dtype} and {weight.dtype}"
-        )
-    if inputs.token_ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"token_ids must be int32 or int64, not {inputs.token_ids.dtype}")
-    grid = hidden.shape[:2]
-    for name, tensor, shape in (
-        ("weight", weight, weight.shape),
-        ("token_ids", inputs.token_ids, grid),
-        ("mask", objective.raw_mask, grid),
-        ("advantages", objective.advantages, grid[:1]),
-        ("old_logps", objective.old_logps, grid),
-        ("ref_logps", objective.ref_logps, grid),
-    ):
-        if tensor is not None and (tensor.shape != shape or tensor.device != hidden.device):
-            raise ValueError(
-                f"{name} must be {list(shape)} on {hidden.device}, "
-                f"not {list(tensor.shape)} on {tensor.device}"
-            )
-
-
-def _check_settings(inputs: Inputs, objective: Objective) -> None:
-    if objective.loss_type not in LOSS_TYPES:
-        raise ValueError(f"loss_type must be one of {LOSS_TYPES}, not {objective.loss_type!r}")
-    if objective.importance_level not in IMPORTANCE_LEVELS:
-        raise ValueError(
-            f"importance_level must be one of {IMPORTANCE_LEVELS}, "
-            f"not {objective.importance_level!r}"
-        )
-    if objective.beta and objective.ref_logps is None:
-        raise ValueError(f"beta={objective.beta} needs ref_logps")
-    if not (objective.epsilon_low >= 0 and objective.epsilon_high >= 0):
-        raise ValueError("epsilon_low and epsilon_high must not be negative")
-    for name, value in (
-        ("temperature", inputs.temperature),
-        ("chunk_tokens", inputs.chunk_tokens),
-        ("max_completion_length", objective.max_completion_length),
-    ):
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be above zero, not {value}")

@@ -6,9 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
-IMPORTANCE_LEVELS = ("token", "sequence")
-
 
 @dataclass
 class Objective:

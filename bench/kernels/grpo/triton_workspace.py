@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from bench.kernels.grpo import triton_gather, triton_objective, triton_rows
 from bench.kernels.grpo.objective import Objective
 from bench.kernels.grpo.triton_gemm import PASSES, exp_gemm
+from bench.kernels.grpo.triton_launch import launch, own_readback
 from bench.kernels.grpo.triton_stats import SUMS
 from bench.kernels.grpo.workspace import TILE_TOKENS, Inputs, Workspace, blocks
 
@@ -46,7 +47,8 @@ def tiling_for(device: torch.device) -> Tiling:
 class TritonWorkspace(Workspace):
     def __init__(self, inputs: Inputs, keep_exps: bool) -> None:
         super().__init__(inputs, keep_exps)
-        self._tiling = tiling_for(self.weight.device)
+        self._device = self.weight.device
+        self._tiling, self._counts = tiling_for(self._device), own_readback(self._device)
         self._parts = blocks(self.vocab_size, self._tiling.vocab)
         height = SUMS.value + self._parts
         self._stats = self.weight.new_empty(height, self.capacity, dtype=torch.float32)
@@ -60,8 +62,8 @@ class TritonWorkspace(Workspace):
         size = mask.numel()
         span = max(4, blocks(size, SCAN_PROGRAMS))
         self._found = mask.new_empty(2, size, dtype=torch.int64)
-        self._counts = _Readback(mask)
-        triton_gather.list_and_gather[(max(1, blocks(size, span)),)](
+        launch(
+            triton_gather.list_and_gather, self._device, max(1, blocks(size, span)),
             mask.contiguous(), movers, self._found, self._counts.buffer, size, span, TILE_TOKENS,
             *self._source, sanitize_overflow=False,
         )  # fmt: skip
@@ -156,7 +158,8 @@ class TritonWorkspace(Workspace):
             None if self.exps is None else _tiles_of(self.exps, tiling.tokens, tiling.vocab // 2),
         )
         for which in PASSES:
-            exp_gemm[(tiling.programs,)](
+            launch(
+                exp_gemm, self._device, tiling.programs,
                 *tiles, self._stats, self.capacity, self.scale, self.headroom,
                 self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, which,
                 num_warps=tiling.warps, num_stages=tiling.stages,
@@ -170,24 +173,6 @@ class TritonWorkspace(Workspace):
             if tokens * self.hidden_size > 0.95 * waves * processors * 128 * width:
                 return 1
         return VOCAB_PARTS if self.vocab_size % (8 * VOCAB_PARTS) == 0 else 1
-
-
-class _Readback:
-    """Two integers that a kernel writes to host memory. Reading waits for that kernel alone."""
-
-    def __init__(self, like: Tensor) -> None:
-        on_gpu = like.is_cuda  # Triton's interpreter runs on the CPU
-        self.buffer = torch.empty(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-        self._written = torch.Event(like.device) if on_gpu else None
-
-    def mark_written(self) -> None:
-        if self._written is not None:
-            self._written.record()
-
-    def read(self) -> list[int]:
-        if self._written is not None:
-            self._written.synchronize()
-        return self.buffer.tolist()
 
 
 def _arguments_of(objective: Objective) -> tuple[Any, ...]:

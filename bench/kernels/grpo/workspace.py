@@ -55,7 +55,7 @@ class Workspace(ABC):
         if not (tokens := len(positions)):
             return ()
         even = blocks(tokens, blocks(tokens, self.capacity))
-        return positions.split(min(self.capacity, blocks(even, TILE_TOKENS) * TILE_TOKENS))
+        return tuple(positions.split(min(self.capacity, blocks(even, TILE_TOKENS) * TILE_TOKENS)))
 
     def exps_of(self, positions: Tensor) -> Tensor:
         assert self.exps is not None
@@ -63,7 +63,7 @@ class Workspace(ABC):
 
     @abstractmethod
     def start(self, mask: Tensor, movers: Tensor | None) -> None:
-        """Begins to list the mask's non-zero places. Live ones are in rows with non-zero `movers`."""
+        """Begins to list the mask's non-zero places: idle in rows whose `movers` is zero."""
 
     @abstractmethod
     def listed(self) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,7 @@ class Expected:
                 self._bounds[key] = error_bound(error, floor)
 
     def check(self, outputs: Mapping[str, object]) -> dict[str, Deviation]:
-        deviations = {}
+        deviations: dict[str, Deviation] = {}
         for name, expected in self._values.items():
             value = outputs[name]
             defect = find_defect(value, expected.shape)

@@ -60,7 +60,7 @@ def _chunks(batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor, 
 @contextmanager
 def _exact_fp32() -> Iterator[None]:
     """An implementation may have switched the process to TF32."""
-    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     before = [setting.fp32_precision for setting in settings]
     try:
         for setting in settings:

@@ -1,0 +1,118 @@
+import json
+import re
+import subprocess
+
+import pytest
+import torch
+import yaml
+
+from tests.planted import entry, only
+
+FEW = "measure.samples=3"
+
+
+def test_multirun_with_the_flag_among_the_overrides(launch):
+    run = launch("workload=grpo_loss", only("eager", "fused"), "-m", "seq_len=16,32", FEW)
+    assert run.code == 0
+    assert sorted((row["seq_len"], row["implementation"]) for row in run.rows) == [
+        (16, "eager"), (16, "fused"), (32, "eager"), (32, "fused"),
+    ]  # fmt: skip
+    assert sum(row["winner"] for row in run.rows) == 2
+    assert [result["config"]["seq_len"] for result in run.results()] == [16, 32]
+    assert run.out.startswith("2 points on ")
+    assert re.search(r"\[2/2\] grpo_loss tiny seq_len=32 \(about \d+ s left\)", run.out)
+    assert "\x1b" not in run.out
+
+
+def test_result_keeps_samples_and_provenance(launch):
+    run = launch(only("eager"), FEW, "measure.warmup=2", "dtype=Float32", hardware="auto")
+    (result,) = run.results()
+    outcome, provenance = result["implementations"]["eager"], result["provenance"]
+    assert result["format_version"] == 1
+    assert (len(outcome["samples_ms"]), len(outcome["warmup_ms"])) == (3, 2)
+    assert outcome["check"].keys() == outcome["recheck"].keys() >= {"loss", "grad_weight"}
+    assert outcome["timer"] in ("perf_counter", "cuda_events")
+    assert provenance["device"]["versions"]["torch"] == torch.__version__
+    assert "measure.warmup=2" in provenance["command"]
+    head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True).stdout
+    assert provenance["git_commit"] == (head.strip() or None)
+    config = yaml.safe_load(next(run.folder.rglob("config.yaml")).read_text())
+    assert (config["dtype"], config["seq_len"]) == ("fp32", 128)
+    assert run["eager"]["hardware"] == ("single_gpu" if torch.cuda.is_available() else "cpu")
+
+
+def test_replicates_and_later_launches_join_one_table(launch):
+    launch(only("eager"), FEW, "measure.replicates=2")
+    run = launch(only("fused"), "measure.samples=7", "timeout_s=99")
+    assert (run["eager"]["runs"], run["eager"]["samples"]) == (2, 6)
+    assert run["fused"]["speedup"] == run["eager"]["median_ms"] / run["fused"]["median_ms"]
+
+
+def test_variants_are_rows_and_can_be_chosen(launch):
+    variants = "+workload.implementations.fused.variants={chunk_tokens:[16,null]}"
+    run = launch(variants, "only=fused", FEW)
+    names = {row["implementation"] for row in run.rows}
+    assert names == {"fused[chunk_tokens=16]", "fused[chunk_tokens=null]"}
+    assert run["fused[chunk_tokens=16]"]["speedup"] is None
+    chosen = launch(variants, "only=['fused[chunk_tokens=16]']", "dry_run=true")
+    assert chosen.out == "grpo_loss tiny: fused[chunk_tokens=16]\n"
+
+
+def test_state_steps_phases_and_memory(launch, tmp_path):
+    note = tmp_path / "steps"
+    run = launch(entry("Stateful", note=note, held_mib=64), only("eager", "Stateful"), FEW)
+    assert re.fullmatch(r"S(rc){2}CS(rc){7}C", note.read_text())
+    row = run["Stateful"]
+    assert 0 < row["own_ms"] <= row["forward_ms"] <= row["median_ms"]
+    assert row["extra_memory_gib"] - run["eager"]["extra_memory_gib"] == pytest.approx(1 / 16)
+
+
+def test_a_call_past_the_budget_is_sampled_once_and_flagged(launch):
+    fault = entry("bad", target="wrong", kind="zero")
+    run = launch(fault, only("eager", "bad"), "measure.budget_s=1e-9")
+    assert (run["eager"]["samples"], run["eager"]["ci_low_ms"]) == (1, None)
+    assert {"few_samples", "single_call"} <= set(run["eager"]["flags"].split(","))
+    assert (run["bad"]["status"], run["bad"]["median_ms"]) == ("wrong", None)
+
+
+def test_a_long_launch_first_offers_a_quicker_one(launch, monkeypatch):
+    monkeypatch.setattr("bench.run.launch.LONG_LAUNCH_S", 0)
+    first, second, *_ = launch(only("eager"), FEW).out.splitlines()
+    assert "Estimate: about" in first
+    assert second == "Quicker: python launch.py workload=grpo_loss model=tiny measure=quick"
+
+
+def test_profile_writes_a_trace(launch):
+    run = launch(only("eager"), FEW, "profile=true", "measure.cold_l2=true")
+    (trace,) = run.folder.rglob("trace-eager.json")
+    assert "aten::mm" in {
+        event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
+    }
+
+
+def test_own_implementation_from_the_current_folder(launch, tmp_path, monkeypatch):
+    (tmp_path / "my_loss.py").write_text(
+        "from bench.workloads.grpo_loss.implementations.plain import eager\n"
+        "def loss(batch, objective):\n    return eager(batch, objective)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    mine = "+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}"
+    run = launch(mine, only("mine"), FEW)
+    assert (run.code, run["mine"]["status"]) == (0, "ok")
+
+
+def test_own_preset_from_a_config_dir(launch, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/own.yaml").write_text("name: own\nhidden_size: 16\nvocab_size: 99\n")
+    run = launch("model=own", "--config-dir", str(tmp_path), "seq_len=8", only("eager"), FEW)
+    assert (run["eager"]["model"], run["eager"]["status"]) == ("own", "ok")
+
+
+def test_dry_run_lists_and_writes_nothing(launch):
+    run = launch("-m", "model=qwen3_4b,llama3_8b", "seed=range(2)", "dry_run=true", only("cce"))
+    assert run.out.splitlines() == [
+        f"grpo_loss {model} seed={seed}: cce"
+        for model in ("qwen3_4b", "llama3_8b")
+        for seed in (0, 1)
+    ]
+    assert not run.folder.exists()

@@ -1,0 +1,101 @@
+"""The commands as separate processes."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.planted import entry, only
+
+TINY = [sys.executable, "launch.py", "model=tiny", "hardware=cpu", "measure.samples=3"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_help_lists_groups_and_loads_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "launch.py", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0
+    for line in ("workload: grpo_loss", "measure: quick, standard, thorough", "-m seq_len=4096"):
+        assert line in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported
+    assert not imported & {"torch", "pandas", "scipy"}
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_launch_keeps_finished_rows_and_leaves_no_process(tmp_path, sent, code):
+    note = tmp_path / "pids"
+    entries = [
+        entry("bad", target="wrong", kind="zero"),
+        entry("stuck", target="Misbehaves", how="hangs", note=note),
+    ]
+    launcher = subprocess.Popen(
+        [*TINY, f"output_dir={tmp_path}", *entries, only("bad", "stuck")],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_until(lambda: note.exists() and note.read_text())
+        descendants = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.send_signal(sent)
+        _, err = launcher.communicate(timeout=60)
+    finally:
+        launcher.kill()
+    assert launcher.returncode == code
+    assert "Traceback" not in err
+    assert set(map(int, note.read_text().split())) <= {process.pid for process in descendants}
+    wait_until(lambda: all(map(is_gone, descendants)))
+    result = json.loads(next(tmp_path.rglob("result.json")).read_text())
+    assert result["implementations"]["bad"]["status"] == "wrong"
+
+
+def test_a_terminal_gets_live_progress_and_the_table(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [*TINY, f"output_dir={tmp_path}", only("eager")]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as launcher:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert launcher.returncode == 0
+    assert b"\x1b[2K" in screen
+    assert b"1/1, about" in screen
+    assert b"speedup" in screen
+    assert b"Warning" not in screen
+
+
+def test_doctor_tells_ready_from_unavailable():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "CXX": "no-such-compiler"}
+    done = subprocess.run(
+        [sys.executable, "-m", "bench.doctor"], capture_output=True, text=True, env=environment
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    lines = {line.split()[0]: line for line in done.stdout.splitlines()}
+    assert lines["trl_chunked"].split()[1:3] == ["ready", "trl"]
+    assert "unavailable  needs a GPU" in lines["cce"]
+    assert "apt-get install g++" in lines["chunked_compiled"]

@@ -1,0 +1,72 @@
+"""Every entry of the workload, with its real library, on the cases that have broken others."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench.run.contender import Contender
+from bench.run.plan import plan_points
+from bench.workloads.grpo_loss.objective import Batch, Objective
+from tests.oracle import assert_close, make_inputs, run, truth, with_policies
+from tests.planted import only
+
+ANYWHERE = ["eager", "compiled", "trl_chunked", "chunked_compiled_step", "liger", "fused"]
+GPU_ONLY = ["liger_triton", "cce"]
+USUAL = Objective(1.0, 0.2, 0.2, 0.0, "grpo", "token", 11, 19)
+CASES = {
+    "temperature": ([5, 8], {"temperature": 0.7}),
+    "one_row_masked": ([0, 6], {"beta": 0.1}),
+    "all_rows_masked": ([0, 0], {"beta": 0.1}),
+    "kl": ([8, 8], {"beta": 0.3}),
+    "uneven_clip": ([8, 8], {"epsilon_low": 0.5, "epsilon_high": 0.02}),
+    "sequence": ([3, 8], {"importance_level": "sequence"}),
+    **{kind: ([1, 7], {"loss_type": kind}) for kind in ("grpo", "bnpo", "dr_grpo", "dapo")},
+}
+
+
+def loss_of(name, objective, drop_masked):
+    (entry,) = plan_points(["model=tiny", f"only={name}"], multirun=False)[0].entries
+    if name.endswith(("chunked", "step")) or name == "chunked_compiled":
+        entry.config["chunk"] = 128
+    contender = Contender(entry)
+
+    def loss(given):
+        batch = Batch(**given, drop_masked=drop_masked)
+        contender.step("setup", batch, objective)
+        return contender.function(batch, objective)
+
+    return loss
+
+
+@pytest.mark.parametrize("drop_masked", [True, False])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [*ANYWHERE, "chunked_compiled", *(pytest.param(n, marks=pytest.mark.gpu) for n in GPU_ONLY)],
+)
+def test_case(name, case, drop_masked):
+    lengths, settings = CASES[case]
+    objective = replace(USUAL, **settings)
+    device, dtype, tolerance = ("cpu", torch.float32, 1e-4)
+    if name in GPU_ONLY:
+        device, dtype, tolerance = ("cuda", torch.bfloat16, 4e-2)
+    inputs = with_policies(make_inputs(lengths, dtype=dtype, device=device), objective.temperature)
+    # Compiling each case would take many minutes; the launches below use the compiler.
+    with torch.compiler.set_stance("force_eager"):
+        found = run(loss_of(name, objective, drop_masked), inputs)
+    assert_close(found, truth(inputs, **vars(objective)), tolerance)
+
+
+def test_every_cpu_implementation_passes_in_a_launch(launch):
+    names = [*ANYWHERE, "chunked_compiled"]
+    chunks = [f"workload.implementations.{name}.chunk=1024" for name in names if "chunked" in name]
+    settings = ["workload.beta=0.1", "workload.temperature=0.7", "workload.ragged=true"]
+    launched = launch(only(*names, *GPU_ONLY), *chunks, *settings, "measure.samples=2")
+    assert launched.code == 0
+    assert {row["implementation"]: row["status"] for row in launched.rows} == {
+        **dict.fromkeys(names, "ok"),
+        **dict.fromkeys(GPU_ONLY, "unavailable"),
+    }
+    assert not any("recompiled" in row["flags"] for row in launched.rows)
+    assert launched.results()[0]["implementations"]["compiled"]["compile_ms"] > 0
