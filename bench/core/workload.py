@@ -38,8 +38,8 @@ class Problem(Protocol):
     def setup_arguments(self) -> tuple[Any, ...]:
         """What an implementation's `setup` is given."""
 
-    def call(self, implementation: Callable[..., Any]) -> Any:
-        """The timed unit; returns its outputs."""
+    def prepare(self, implementation: Callable[..., Any]) -> Callable[[], Any]:
+        """One timed call, which returns its outputs. What is done here is not timed."""
 
     def check(self, outputs: Any) -> dict[str, Deviation]: ...
 

@@ -201,7 +201,7 @@ class Trial:
         self._send(Step(activity, name, limited=True))
         contender = self._contenders[name]
         contender.step("reset")
-        return self._time(lambda: self._problem.call(contender.function))
+        return self._time(self._problem.prepare(contender.function))
 
     def _time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
         if self._measure.cold_l2:

@@ -42,6 +42,14 @@ def test_one_frozen_input(route, inputs, name, index):
     assert error(given[name].grad, truth(inputs)[index]) < route.tolerance
 
 
+def test_gradients_are_adopted_without_a_copy(route, inputs):
+    given, made = with_leaves(inputs, "weight"), []
+    loss = fused_grpo_loss(**given).loss
+    loss.grad_fn.register_hook(lambda gradients, _: made.append(gradients[1].data_ptr()))
+    loss.backward()
+    assert made == [given["weight"].grad.data_ptr()]
+
+
 def test_no_grad(route, inputs):
     with torch.no_grad():
         out = fused_grpo_loss(**with_leaves(inputs, "hidden", "weight"))

@@ -89,12 +89,13 @@ def test_masks_of_any_type_and_length(route, dtype):
     assert_close(fused(inputs), truth(inputs), route.tolerance)
 
 
-@pytest.mark.parametrize("clipped", [0.3, 0.8, 1.0])
-def test_clipped_tokens_are_packed_away(route, clipped):
-    inputs = inputs_on(route, [130], seq_len=130, vocab=100)
+@pytest.mark.parametrize(("clipped", "vocab"), [(0.3, 100), (0.3, 288), (0.8, 100), (1.0, 288)])
+def test_clipped_tokens_are_packed_away(route, clipped, vocab):
+    inputs = inputs_on(route, [130], seq_len=130, vocab=vocab)
     chosen = torch.rand(1, 130, generator=torch.Generator().manual_seed(0)) < clipped
     inputs["old_logps"] = true_logps(inputs).float() - chosen.to(route.device).float()
-    assert_close(fused(inputs, chunk_tokens=100), truth(inputs), route.tolerance)
+    for _ in range(2):  # the second call launches remembered kernels
+        assert_close(fused(inputs, chunk_tokens=100), truth(inputs), route.tolerance)
 
 
 def test_kl_near_the_reference_is_not_rounding(route):

@@ -23,12 +23,12 @@ def problem(request):
 
 
 def test_plain_code_passes(problem):
-    assert explain_failures(problem.check(problem.call(eager))) is None
+    assert explain_failures(problem.check(problem.prepare(eager)())) is None
 
 
 @pytest.mark.parametrize("kind", WRONG)
 def test_planted_fault_is_caught(problem, kind):
-    assert explain_failures(problem.check(problem.call(WRONG[kind])))
+    assert explain_failures(problem.check(problem.prepare(WRONG[kind])()))
 
 
 def test_planted_faults_come_out_wrong_in_a_launch(launch):

@@ -43,12 +43,12 @@ class CudaBackend(TorchBackend):
         }
         self.device = Device("gpu", properties.name, properties.total_memory, versions)
 
-    def mark(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
+    def mark(self) -> torch.Event:
+        event = torch.Event(self.torch_device, enable_timing=True)  # lighter than torch.cuda's
         event.record()
         return event
 
-    def elapsed_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    def elapsed_ms(self, start: torch.Event, end: torch.Event) -> float:
         return float(start.elapsed_time(end))
 
     def synchronize(self) -> None:

@@ -50,39 +50,45 @@ class Head:
         self, source: Objective | Tensor, needs_hidden: bool, needs_weight: bool
     ) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
         """From an objective or from [B, S] slopes: the slopes, and the gradients asked for."""
-        space, hidden, weight = self._space, self.inputs.hidden, self.inputs.weight
+        space = self._space
         slopes, pulls = torch.zeros_like(self.logps), torch.empty_like(self.logps)
-        grad_hidden = hidden.new_zeros(hidden.shape) if needs_hidden else None
-        total_dtype = torch.float32 if self.inputs.accumulate_fp32 else weight.dtype
-        total = torch.empty_like(weight, dtype=total_dtype) if needs_weight else None
-        # Without the KL term, a clipped token has no gradient. How many there are is known on the
-        # host only once the product for `hidden` is under way, so only the one for `weight` gains.
-        packs = needs_weight and isinstance(source, Objective) and source.can_flatten_tokens
         live, idle = space.listed()
         for index, chunk in enumerate(self._exponentiated(live, first_is_done=True)):
             space.weigh_rows(chunk, source, self.logps, slopes, pulls)
-            if packs:
-                space.start_packing()
-            if grad_hidden is not None:
-                space.write_hidden_rows(chunk, pulls, grad_hidden)
-            if total is not None:
-                used = chunk[: max(1, space.pack(chunk))] if packs else chunk
-                _add_product(total, space.exps_of(used).T, space.rows[: len(used)], index == 0)
+            if isinstance(source, Objective) and source.can_flatten_tokens:
+                space.pack()
+            if needs_hidden:
+                space.mix(chunk)
+                space.write_hidden_rows(chunk, pulls, self._grad_hidden)
+            if needs_weight:
+                used = max(1, space.rows_in_use(chunk))  # an unused row is all zeros
+                _add_product(self._total, space.exps_of(used).T, space.rows[:used], index == 0)
         space.exps = None  # scoring does without, and an fp32 total is about to be copied
         for chunk in self._exponentiated(idle, first_is_done=False):
             space.write_logps(chunk, self.logps)
 
-        if total is None:
+        grad_hidden = self._grad_hidden if needs_hidden else None
+        if not needs_weight:
             return slopes, (grad_hidden, None)
         if len(live):
             # The targets' part, usually the largest, escapes the rounding of the sum over chunks.
-            space.add_target_rows(live, pulls, total)
+            space.add_target_rows(live, pulls, self._total)
         else:
-            total.zero_()
-        return slopes, (grad_hidden, total.to(weight.dtype))
+            self._total.zero_()
+        return slopes, (grad_hidden, self._total.to(self.inputs.weight.dtype))
 
     def evaluate(self, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         return self._space.evaluate(objective, self.logps)
+
+    @cached_property
+    def _grad_hidden(self) -> Tensor:
+        return self.inputs.hidden.new_zeros(self.inputs.hidden.shape)
+
+    @cached_property
+    def _total(self) -> Tensor:
+        """The weight's gradient as it is summed."""
+        dtype = torch.float32 if self.inputs.accumulate_fp32 else self.inputs.weight.dtype
+        return torch.empty_like(self.inputs.weight, dtype=dtype)
 
     def _exponentiated(self, positions: Tensor, first_is_done: bool) -> Iterator[Tensor]:
         for index, chunk in enumerate(self._space.split(positions)):

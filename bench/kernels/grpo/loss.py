@@ -1,5 +1,6 @@
 """`fused_grpo_loss` and its place in autograd."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -105,7 +106,7 @@ class _FusedGrpo(torch.autograd.Function):
         training: bool,
         early: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        with torch.autocast(hidden.device.type, enabled=False):
+        with _without_autocast(hidden):
             ctx.gradients = slopes = None
             if early:
                 slopes, ctx.gradients = head.differentiate(objective, *ctx.needs_input_grad[:2])
@@ -129,7 +130,7 @@ class _FusedGrpo(torch.autograd.Function):
         hidden, weight, token_ids, mask, slopes = ctx.saved_tensors
         # Given away, not kept: autograd then adopts them as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
+        with torch.cuda.device_of(hidden), _without_autocast(hidden):
             if gradients is not None and grad_loss is not None and grad_logps is None:
                 for gradient in gradients:
                     if gradient is not None:
@@ -143,3 +144,8 @@ class _FusedGrpo(torch.autograd.Function):
                 head = Head(Inputs(hidden, weight, token_ids, *ctx.settings), slopes, None, True)
                 _, gradients = head.differentiate(slopes, *ctx.needs_input_grad[:2])
         return *gradients, None, None, None, None
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()

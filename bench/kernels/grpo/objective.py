@@ -94,7 +94,7 @@ class Objective:
 
     @cached_property
     def _lengths(self) -> Tensor:
-        return self.mask.sum(1).clamp(min=1).float()
+        return self.mask.sum(1, dtype=torch.float32).clamp_(min=1)
 
     @cached_property
     def _tokens(self) -> Tensor:
@@ -105,7 +105,7 @@ class Objective:
         """[B]: the weight in the loss of each of a row's tokens."""
         batch_size, seq_len = self.mask.shape
         if self.loss_type == "grpo":
-            return (self._lengths * batch_size).reciprocal()
+            return (self._lengths * batch_size).reciprocal_()
         normaliser: Tensor | float = self._tokens
         if self.loss_type == "dr_grpo":
             normaliser = batch_size * (self.max_completion_length or seq_len)

@@ -22,6 +22,7 @@ class TorchWorkspace(Workspace):
 
     def exponentiate(self, positions: Tensor) -> None:
         rows = self.rows[: len(positions)].copy_(self._rows_at(positions)).float()
+        self._origins = torch.arange(len(rows), device=rows.device)  # of the rows in use
         self._targets = self.token_ids.take(positions).long()
         target_rows = self.weight.index_select(0, self._targets).float()
         target_logits = self.scale * torch.linalg.vecdot(rows, target_rows)
@@ -53,22 +54,26 @@ class TorchWorkspace(Workspace):
         self._spread = -self.scale * slope / (self._sums + (-self._raised).exp())
         self.rows[: len(positions)].mul_(self._spread[:, None])
 
+    def pack(self) -> None:
+        flat = self._spread == 0
+        kept = len(flat) - int(flat.sum())
+        holes, sources = flat[:kept].nonzero()[:, 0], kept + (~flat[kept:]).nonzero()[:, 0]
+        for matrix in (self.rows, self.exps_of(len(flat))):
+            for hole, source in zip(holes.tolist(), sources.tolist(), strict=True):
+                matrix[hole] = matrix[source]  # in turn, to need no copy
+        self._origins = self._origins[:kept].index_put((holes,), sources)
+
+    def rows_in_use(self, positions: Tensor) -> int:
+        return len(self._origins)
+
+    def mix(self, positions: Tensor) -> None:
+        self._mixed = self.exps_of(len(self._origins)) @ self.weight
+
     def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
-        rows = self._spread[:, None] * (self.exps_of(positions) @ self.weight)
-        rows += pulls.take(positions)[:, None] * self.weight[self._targets]
+        positions = positions[self._origins]
+        rows = self._spread[self._origins, None] * self._mixed
+        rows += pulls.take(positions)[:, None] * self.weight[self._targets[self._origins]]
         grad_hidden.flatten(0, 1).index_copy_(0, positions, rows.to(grad_hidden.dtype))
-
-    def start_packing(self) -> None:
-        self._flat = self._spread == 0
-
-    def pack(self, positions: Tensor) -> int:
-        kept = len(positions) - int(self._flat.sum())
-        holes = self._flat[:kept].nonzero()[:, 0].tolist()
-        sources = (kept + (~self._flat[kept:]).nonzero()[:, 0]).tolist()
-        for matrix in (self.rows, self.exps_of(positions)):
-            for hole, source in zip(holes, sources, strict=True):  # in turn, to need no copy
-                matrix[hole] = matrix[source]
-        return kept
 
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
         targets, order = self.token_ids.take(positions).long().sort(stable=True)

@@ -12,15 +12,15 @@ MAX_REMEMBERED = 1024
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
-    """`kernel[(programs,)](...)`, skipping Triton's analysis of arguments that it has seen."""
-    key = (id(kernel), device, *options.values(), *map(_fingerprint, args))
+def launch(kernel: Any, grid: tuple[int, int], *args: Any, **options: Any) -> None:
+    """`kernel[grid](...)`, skipping Triton's analysis of arguments that it has seen."""
+    key = (id(kernel), *options.values(), *map(_fingerprint, args))
     if (compiled := _compiled.get(key)) is not None:
-        compiled[programs, 1, 1](*args)
+        compiled[*grid, 1](*args)
         return
     if len(_compiled) >= MAX_REMEMBERED:
         _compiled.clear()
-    _compiled[key] = kernel[(programs,)](*args, **options)  # None from the interpreter
+    _compiled[key] = kernel[grid](*args, **options)  # None from the interpreter
 
 
 def _fingerprint(argument: Any) -> Any:
@@ -28,7 +28,7 @@ def _fingerprint(argument: Any) -> Any:
     if isinstance(argument, TensorDescriptor):
         return argument.base.dtype, *argument.block_shape
     if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16
+        return argument.dtype, argument.get_device(), argument.data_ptr() % 16
     return argument
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from bench.kernels.grpo.triton_objective import token_terms
-from bench.kernels.grpo.triton_stats import COUNT, ORDER, RAISED, SPREAD, SUMS, TARGET, integers
+from bench.kernels.grpo.triton_stats import COUNT, ORIGIN, RAISED, SPREAD, SUMS, TARGET, integers
 
 
 @triton.jit(do_not_specialize=["capacity", "seq_len"])
@@ -98,6 +98,7 @@ def write_hidden_rows(
     positions: tl.tensor,
     stats: tl.tensor,
     capacity: int,
+    lead: tl.tensor,
     mixed: tl.tensor,
     weight: tl.tensor,
     pulls: tl.tensor,
@@ -106,47 +107,21 @@ def write_hidden_rows(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    """`lead` and the parts of `mixed` sum to exps @ weight. There is a `lead` after packing."""
+    slot = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < HIDDEN
+    row, values = slot, tl.zeros((BLOCK,), tl.float32)
+    if lead is not None:
+        row = tl.load(integers(stats) + ORIGIN * capacity + slot).to(tl.int64)
+        values += tl.load(lead + slot * HIDDEN + columns, inside)
+    for part in tl.static_range(PARTS):
+        values += tl.load(mixed + (part * tl.num_programs(0) + slot) * HIDDEN + columns, inside)
+    values *= tl.load(stats + SPREAD * capacity + row)
     position = tl.load(positions + row)
     target = tl.load(integers(stats) + TARGET * capacity + row).to(tl.int64)
-    values = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.static_range(PARTS):
-        values += tl.load(mixed + (part * tl.num_programs(0) + row) * HIDDEN + columns, inside)
-    values *= tl.load(stats + SPREAD * capacity + row)
     values += tl.load(pulls + position) * tl.load(weight + target * HIDDEN + columns, inside)
     tl.store(grad_hidden + position * HIDDEN + columns, values, inside)
-
-
-@triton.jit(do_not_specialize=["capacity"])
-def list_flat_rows(stats: tl.tensor, capacity: int, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Fills ORDER with the rows of zero spread from its front, and the others from its back."""
-    count = tl.load(integers(stats) + COUNT * capacity)
-    flats = 0
-    for start in range(0, count, BLOCK):
-        row = start + tl.arange(0, BLOCK)
-        flat = (tl.load(stats + SPREAD * capacity + row, row < count, 1.0) == 0).to(tl.int32)
-        before = flats + tl.cumsum(flat, 0) - flat
-        slot = tl.where(flat != 0, before, count - 1 - (row - before))
-        tl.store(integers(stats) + ORDER * capacity + slot, row, row < count)
-        flats += tl.sum(flat)
-    tl.store(counts, flats)
-
-
-@triton.jit(do_not_specialize=["capacity"])
-def fill_flat_rows(
-    matrix: tl.tensor, stats: tl.tensor, capacity: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """The nth flat row takes the nth other row from the end, where that lies behind it."""
-    order = integers(stats) + ORDER * capacity
-    slot = tl.num_programs(0) + tl.program_id(0)
-    if slot < tl.load(integers(stats) + COUNT * capacity):
-        hole, source = tl.load(order + tl.program_id(0)), tl.load(order + slot)
-        if hole < source:
-            columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-            values = tl.load(matrix + source.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-            tl.store(matrix + hole.to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["count", "seq_len"])

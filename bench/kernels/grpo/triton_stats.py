@@ -8,8 +8,10 @@ TARGET = tl.constexpr(1)  # int32 bits
 TARGET_LOGIT = tl.constexpr(2)
 RAISED = tl.constexpr(3)
 SPREAD = tl.constexpr(4)
-ORDER = tl.constexpr(5)  # int32 bits
-SUMS = tl.constexpr(6)  # and on: one row for each tile of the vocabulary
+ORDER = tl.constexpr(5)  # int32 bits: the rows of zero spread, then the others from the last
+ORIGIN = tl.constexpr(6)  # int32 bits: after packing, the row that each place came from
+KEPT = tl.constexpr(7)  # int32 bits; its first place holds the rows in use after packing
+SUMS = tl.constexpr(8)  # and on: one row for each tile of the vocabulary
 
 
 @triton.jit

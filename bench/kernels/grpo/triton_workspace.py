@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bench.kernels.grpo import triton_gather, triton_objective, triton_rows
+from bench.kernels.grpo import triton_gather, triton_objective, triton_pack, triton_rows
 from bench.kernels.grpo.objective import Objective
 from bench.kernels.grpo.triton_gemm import PASSES, exp_gemm
 from bench.kernels.grpo.triton_launch import launch, own_readback
@@ -23,7 +23,9 @@ ROW_BLOCK = 1024
 SCAN_PROGRAMS = 1024
 WEIGHED_TOKENS = 8
 VOCAB_PARTS = 4
-FEWEST_TO_PACK = 16
+LEAD_SHARE = 8  # an eighth
+COPY_BLOCK = 4096
+COPY_LANES = 64
 
 
 class Tiling(NamedTuple):
@@ -47,8 +49,8 @@ def tiling_for(device: torch.device) -> Tiling:
 class TritonWorkspace(Workspace):
     def __init__(self, inputs: Inputs, keep_exps: bool) -> None:
         super().__init__(inputs, keep_exps)
-        self._device = self.weight.device
-        self._tiling, self._counts = tiling_for(self._device), own_readback(self._device)
+        device = self.weight.device
+        self._tiling, self._counts = tiling_for(device), own_readback(device)
         self._parts = blocks(self.vocab_size, self._tiling.vocab)
         height = SUMS.value + self._parts
         self._stats = self.weight.new_empty(height, self.capacity, dtype=torch.float32)
@@ -63,7 +65,7 @@ class TritonWorkspace(Workspace):
         span = max(4, blocks(size, SCAN_PROGRAMS))
         self._found = mask.new_empty(2, size, dtype=torch.int64)
         launch(
-            triton_gather.list_and_gather, self._device, max(1, blocks(size, span)),
+            triton_gather.list_and_gather, (max(1, blocks(size, span)), 1),
             mask.contiguous(), movers, self._found, self._counts.buffer, size, span, TILE_TOKENS,
             *self._source, sanitize_overflow=False,
         )  # fmt: skip
@@ -75,11 +77,13 @@ class TritonWorkspace(Workspace):
         return self._found[0, :live], self._found[1, :idle]
 
     def exponentiate(self, positions: Tensor) -> None:
-        triton_gather.gather[(len(positions),)](positions, *self._source, sanitize_overflow=False)
+        grid = (len(positions), 1)
+        launch(triton_gather.gather, grid, positions, *self._source, sanitize_overflow=False)
         self._multiply()
 
     def write_logps(self, positions: Tensor, logps: Tensor) -> None:
-        triton_rows.write_logps[(blocks(len(positions), WEIGHED_TOKENS),)](
+        launch(
+            triton_rows.write_logps, (blocks(len(positions), WEIGHED_TOKENS), 1),
             positions, self._stats, self.capacity, logps,
             self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
         )  # fmt: skip
@@ -95,38 +99,52 @@ class TritonWorkspace(Workspace):
         slope_arguments: tuple[Any, ...] = (source, None, None, None, None, 0.0, 0.0, 0.0)
         if isinstance(source, Objective):
             slope_arguments = (None, *_arguments_of(source))
-        triton_rows.weigh_rows[(blocks(len(positions), WEIGHED_TOKENS),)](
+        launch(
+            triton_rows.weigh_rows, (blocks(len(positions), WEIGHED_TOKENS), 1),
             positions, self._stats, self.capacity, self.rows, logps, slopes, pulls, self.scale,
             *slope_arguments, logps.shape[1],
             self.hidden_size, self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
         )  # fmt: skip
 
-    def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
-        exps, parts = self.exps_of(positions), self._vocab_parts(len(positions))
-        if parts == 1:
-            mixed = exps @ self.weight
-        else:
-            left = exps.unflatten(1, (parts, -1)).transpose(0, 1)
-            mixed = left @ self.weight.unflatten(0, (parts, -1))
-        triton_rows.write_hidden_rows[(len(positions), blocks(self.hidden_size, ROW_BLOCK))](
-            positions, self._stats, self.capacity, mixed, self.weight, pulls, grad_hidden,
-            parts, self.hidden_size, ROW_BLOCK,
+    def pack(self) -> None:
+        assert self.exps is not None
+        stats, width = (self._stats, self.capacity), self.exps.shape[1]
+        launch(triton_pack.order_rows, (1, 1), *stats, self._counts.buffer, 2 * ROW_BLOCK)
+        self._counts.mark_written()
+        self._is_packed = True
+        launch(
+            triton_pack.fill_holes, (blocks(max(width, self.hidden_size), COPY_BLOCK), COPY_LANES),
+            self.rows, self.exps, *stats, self.hidden_size, width, COPY_BLOCK,
         )  # fmt: skip
 
-    def start_packing(self) -> None:
-        triton_rows.list_flat_rows[(1,)](self._stats, self.capacity, self._counts.buffer, ROW_BLOCK)
-        self._counts.mark_written()
+    def rows_in_use(self, positions: Tensor) -> int:
+        return self._counts.read()[0] if self._is_packed else len(positions)
 
-    def pack(self, positions: Tensor) -> int:
-        flat = self._counts.read()[0]
-        if flat < FEWEST_TO_PACK:
-            return len(positions)
-        assert self.exps is not None
-        for matrix in (self.rows, self.exps):
-            triton_rows.fill_flat_rows[(flat, blocks(matrix.shape[1], 4 * ROW_BLOCK))](
-                matrix, self._stats, self.capacity, matrix.shape[1], 4 * ROW_BLOCK
-            )
-        return len(positions) - flat
+    def mix(self, positions: Tensor) -> None:
+        tokens, vocab_size = len(positions), self.vocab_size
+        exps, weight, self._lead = self.exps_of(tokens), self.weight, None
+        # After packing, a share of the vocabulary goes ahead with all the rows: it keeps the GPU
+        # busy while the host learns how many are in use.
+        if self._is_packed:
+            lead = min(vocab_size - 1, blocks(vocab_size, 128 * LEAD_SHARE) * 128)
+            self._lead = exps[:, :lead] @ weight[:lead]
+            exps, weight = exps[:, lead:], weight[lead:]
+            exps = exps[: self.rows_in_use(positions)]
+        parts = self._vocab_parts(tokens, len(weight))
+        if parts == 1:
+            self._mixed = (exps @ weight)[None]
+        else:
+            left = exps.unflatten(1, (parts, -1)).transpose(0, 1)
+            self._mixed = left @ weight.unflatten(0, (parts, -1))
+
+    def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
+        parts, used, _ = self._mixed.shape
+        launch(
+            triton_rows.write_hidden_rows, (used, blocks(self.hidden_size, ROW_BLOCK)),
+            positions, self._stats, self.capacity, self._lead, self._mixed, self.weight, pulls,
+            grad_hidden, parts, self.hidden_size, ROW_BLOCK,
+        )  # fmt: skip
+        del self._lead, self._mixed
 
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
         targets, order = self.token_ids.take(positions).int().sort(stable=True)
@@ -151,7 +169,7 @@ class TritonWorkspace(Workspace):
         triton_rows.scale_unless_one[(programs,)](tensor, factor, tensor.numel(), 4 * ROW_BLOCK)
 
     def _multiply(self) -> None:
-        tiling = self._tiling
+        tiling, self._is_packed = self._tiling, False
         tiles = (
             _tiles_of(self.rows, tiling.tokens, tiling.depth),
             _tiles_of(self.weight, tiling.vocab, tiling.depth),
@@ -159,20 +177,20 @@ class TritonWorkspace(Workspace):
         )
         for which in PASSES:
             launch(
-                exp_gemm, self._device, tiling.programs,
+                exp_gemm, (tiling.programs, 1),
                 *tiles, self._stats, self.capacity, self.scale, self.headroom,
                 self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, which,
                 num_warps=tiling.warps, num_stages=tiling.stages,
             )  # fmt: skip
 
-    def _vocab_parts(self, tokens: int) -> int:
+    def _vocab_parts(self, tokens: int, vocab_size: int) -> int:
         """`exps @ weight` has few, long tiles; where they leave SMs idle, its sum is split."""
         processors = self._tiling.programs
         for width in (256, 320):  # cuBLAS's tiles on Hopper, by 128 rows
             waves = blocks(blocks(tokens, 128) * blocks(self.hidden_size, width), processors)
             if tokens * self.hidden_size > 0.95 * waves * processors * 128 * width:
                 return 1
-        return VOCAB_PARTS if self.vocab_size % (8 * VOCAB_PARTS) == 0 else 1
+        return VOCAB_PARTS if vocab_size % (8 * VOCAB_PARTS) == 0 else 1
 
 
 def _arguments_of(objective: Objective) -> tuple[Any, ...]:

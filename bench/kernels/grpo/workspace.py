@@ -57,9 +57,9 @@ class Workspace(ABC):
         even = blocks(tokens, blocks(tokens, self.capacity))
         return tuple(positions.split(min(self.capacity, blocks(even, TILE_TOKENS) * TILE_TOKENS)))
 
-    def exps_of(self, positions: Tensor) -> Tensor:
+    def exps_of(self, rows: int) -> Tensor:
         assert self.exps is not None
-        return self.exps[: len(positions), : self.vocab_size]
+        return self.exps[:rows, : self.vocab_size]
 
     @abstractmethod
     def start(self, mask: Tensor, movers: Tensor | None) -> None:
@@ -88,16 +88,19 @@ class Workspace(ABC):
         """Fills the three grids, with slopes from `source`, and multiplies `rows` by spread."""
 
     @abstractmethod
+    def pack(self) -> None:
+        """Moves the rows whose spread is not zero to the front; the later steps skip the rest."""
+
+    @abstractmethod
+    def rows_in_use(self, positions: Tensor) -> int: ...
+
+    @abstractmethod
+    def mix(self, positions: Tensor) -> None:
+        """Computes exps @ weight."""
+
+    @abstractmethod
     def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
         """grad_hidden[positions] = spread * (exps @ weight) + pull * weight[targets]."""
-
-    @abstractmethod
-    def start_packing(self) -> None:
-        """Begins to count the rows whose spread is zero."""
-
-    @abstractmethod
-    def pack(self, positions: Tensor) -> int:
-        """Moves the other rows to the front of `rows` and `exps`, and returns how many to use."""
 
     @abstractmethod
     def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ class GrpoProblem:
     def setup_arguments(self) -> tuple[Batch, Objective]:
         return self._with_new_leaves(), self.objective
 
-    def call(self, implementation: Loss) -> dict[str, Any]:
-        batch = self._with_new_leaves()
+    def prepare(self, implementation: Loss) -> Callable[[], dict[str, Any]]:
+        return partial(self._call, implementation, self._with_new_leaves())
+
+    def _call(self, implementation: Loss, batch: Batch) -> dict[str, Any]:
         with phase("forward"):
             loss = implementation(batch, self.objective)
         # Anything else has no gradients, and the check says so.
