@@ -71,5 +71,6 @@ def on_logits(batch: Batch, objective: Objective) -> Tensor:
 
 def _columns(batch: Batch) -> Tensor:
     if batch.drop_masked:
-        return batch.mask.any(0).nonzero()[:, 0]
+        columns = batch.mask.any(0).nonzero()[:, 0]
+        return columns if len(columns) else columns.new_zeros(1)  # it cannot take none
     return torch.arange(batch.mask.shape[1], device=batch.mask.device)
