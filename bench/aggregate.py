@@ -4,8 +4,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from rich.console import Console
-
 from bench.core.command import parse_arguments, run_command
 from bench.core.errors import InputError, require_choice
 from bench.core.files import write_atomically
@@ -13,7 +11,7 @@ from bench.core.result import RESULT_FILE
 from bench.report.formats import FORMATS
 from bench.report.load import load_results
 from bench.report.rows import build_report
-from bench.report.table import print_table
+from bench.report.table import show_table
 from bench.report.text import printable
 
 SUFFIX_FORMATS = {".md": "markdown", ".csv": "csv", ".json": "json"}
@@ -39,8 +37,8 @@ def main(argv: list[str]) -> int:
     report = build_report(load_results(arguments.folders, _warn))
     if output:
         _write(output, FORMATS[name](report))
-    elif name == "table" and sys.stdout.isatty():
-        print_table(report, Console())
+    elif name == "table":
+        show_table(report)
     else:
         sys.stdout.write(FORMATS[name](report))
     return 0

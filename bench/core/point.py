@@ -12,6 +12,7 @@ from bench.core.sampling import MeasureConfig
 AXES = ("seq_len", "batch_size", "dtype", "seed")
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+HARDWARE_OF_DEVICE = {"cpu": "cpu", "gpu": "single_gpu"}
 # Far above real use; they keep a slip of the keyboard from stalling the launcher.
 MAX_SIZE = 2**30
 MAX_BATCH_SIZE = 2**20
@@ -69,7 +70,7 @@ class Point:
             require_choice("dtype", self.dtype, ["auto", *DTYPE_BYTES])
         require_range("model.hidden_size", self.model.hidden_size, 1, MAX_SIZE)
         require_range("model.vocab_size", self.model.vocab_size, 2, MAX_SIZE)
-        require_choice("hardware.device", self.hardware.device, ["auto", "cpu", "gpu"])
+        require_choice("hardware.device", self.hardware.device, ["auto", *HARDWARE_OF_DEVICE])
         require_range("timeout_s", self.timeout_s, 0.001, MAX_TIMEOUT_S)
         self.measure.validate()
         self.workload.validate(self)

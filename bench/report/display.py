@@ -20,7 +20,8 @@ FLAG_MEANINGS = {
 
 def title(report: Report, contest: Contest) -> str:
     setting = contest.setting
-    keys = ["seq_len", "batch_size", "dtype", *report.setting_columns]
+    typed = [key for key in contest.typed_keys if key not in ("workload", "model", "hardware")]
+    keys = dict.fromkeys(["seq_len", "batch_size", "dtype", *typed, *report.setting_columns])
     values = [f"{key}={as_typed(setting[key])}" for key in keys if setting.get(key) is not None]
     return f"{setting['workload']} {setting['model']} {' '.join(values)} on {setting['device']}"
 

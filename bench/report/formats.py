@@ -1,22 +1,14 @@
 """The report as the text of each output format."""
 
-import io
 import json
 from collections.abc import Callable
 
 import pandas as pd
-from rich.console import Console
 
 from bench.report import display
 from bench.report.rows import Report
-from bench.report.table import print_table
+from bench.report.table import as_table
 from bench.report.text import markdown_text, spreadsheet_text
-
-
-def as_table(report: Report) -> str:
-    buffer = io.StringIO()
-    print_table(report, Console(file=buffer, force_terminal=False, color_system=None))
-    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())
 
 
 def as_markdown(report: Report) -> str:

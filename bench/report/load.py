@@ -84,6 +84,9 @@ def _to_outcome(record: dict[str, Any]) -> Outcome:
     }
     parts["status"] = Status(record["status"])
     outcome = Outcome(**record | parts)
+    texts = [outcome.name, outcome.reason or "", outcome.known_issue or "", *outcome.flags]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"{outcome.name} has a name, reason or flag that is not text")
     if not all(0 < ms < math.inf for ms in outcome.samples_ms):
         raise ValueError(f"{outcome.name} has a sample that is not a positive time")
     if outcome.status == Status.OK and not outcome.samples_ms:

@@ -25,6 +25,7 @@ class Contest:
     setting: dict[str, Any]  # the point, the device and those versions
     rows: list[dict[str, Any]]  # the fastest first; None where nothing was measured
     baseline: str
+    typed_keys: list[str]  # those of the point that a command line set
     versions: dict[str, str]  # of all the libraries that ran
 
 
@@ -129,7 +130,8 @@ def _contest(latest: Result, pools: Sequence[list[Run]]) -> Contest:
     rows.sort(key=lambda row: (0, row["median_ms"]) if row["status"] == "ok" else (1, 0))
     for row in rows:
         row["winner"] = row is rows[0] and row["status"] == "ok"
-    return Contest(setting, rows, baseline, versions)
+    typed = {text.lstrip("+").partition("=")[0] for text in latest.provenance["overrides"]}
+    return Contest(setting, rows, baseline, [key for key in setting if key in typed], versions)
 
 
 def _order(contest: Contest) -> list[tuple[float, str]]:

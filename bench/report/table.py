@@ -1,5 +1,7 @@
 """The report for a terminal, within 100 columns."""
 
+import io
+import sys
 from string import ascii_lowercase
 
 from rich.console import Console
@@ -15,9 +17,20 @@ WIDTH = 100
 STATUS_STYLES = {"ok": "", "unavailable": "dim", "oom": "yellow"}
 
 
-def print_table(report: Report, console: Console) -> None:
-    width = console.width
-    console.width = min(width, WIDTH) if console.is_terminal else WIDTH
+def show_table(report: Report) -> None:
+    if sys.stdout.isatty():
+        _print(report, Console(width=min(Console().width, WIDTH)))
+    else:
+        sys.stdout.write(as_table(report))
+
+
+def as_table(report: Report) -> str:
+    buffer = io.StringIO()
+    _print(report, Console(file=buffer, width=WIDTH, force_terminal=False, color_system=None))
+    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())
+
+
+def _print(report: Report, console: Console) -> None:
     rows = [row for contest in report.contests for row in contest.rows]
     flags = sorted({flag for row in rows for flag in display.flags_of(row)})
     letters = dict(zip(flags, ascii_lowercase * len(flags), strict=False))
@@ -35,7 +48,6 @@ def print_table(report: Report, console: Console) -> None:
         notes.append(f"({letter}) {flag}: {display.FLAG_MEANINGS.get(flag, 'see the result')}.")
     for note in notes + display.footnotes(report):
         console.print(_text(note, "dim"))
-    console.width = width
 
 
 def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:

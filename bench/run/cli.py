@@ -19,6 +19,7 @@ from bench.run.plan import Planned, label_points, plan_points
 
 # Hydra's flags that print something and run nothing.
 QUERIES = ("help", "hydra_help", "cfg", "info", "shell_completion")
+MODES = ("run", "multirun", "cfg", "info", "shell_completion")
 UNSUPPORTED = ("config_path", "config_name", "experimental_rerun")
 
 
@@ -39,13 +40,19 @@ def _launch(argv: list[str]) -> int:
     flags = [word for word in argv[1:] if word not in arguments.overrides]
     sys.argv = [argv[0], *arguments.overrides, *flags]
 
+    modes = [f"--{name.replace('_', '-')}" for name in MODES if getattr(arguments, name)]
+    if arguments.help or arguments.hydra_help:
+        sys.argv = [argv[0], *flags]
+    elif len(modes) > 1:
+        raise InputError(f"{' and '.join(modes)}: give only one of them")
+    elif arguments.resolve and not arguments.cfg:
+        raise InputError("--resolve: needs --cfg job")
+
     if any(getattr(arguments, name) for name in QUERIES):
-        if not arguments.shell_completion:
+        if arguments.cfg or arguments.info:
             plan_points(_overrides(arguments), multirun=False)
         _run_hydra(lambda config: None, Path("outputs"))
         return 0
-    if arguments.resolve or (arguments.run and arguments.multirun):
-        raise InputError("--resolve needs --cfg, and --run and --multirun exclude each other")
     plan = plan_points(_overrides(arguments), arguments.multirun)
     return _list_points(plan) if plan[0].point.dry_run else _run_points(plan, argv)
 

@@ -13,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_choice, suggest
-from bench.core.point import as_typed
+from bench.core.point import HARDWARE_OF_DEVICE, as_typed
 
 MAX_VARIANTS = 1000
 # Keys that are the harness's, with their types; all others are passed to `_target_`.
@@ -52,7 +52,8 @@ class Entry:
         """What is known, without importing it, to keep this from running."""
         obstacles = []
         if self.device not in (None, device.kind):
-            obstacles.append(f"needs a {str(self.device).upper()}: run it on one")
+            hardware = HARDWARE_OF_DEVICE[str(self.device)]
+            obstacles.append(f"needs a {str(self.device).upper()} (hardware={hardware})")
         installed = self.versions()
         for requirement in map(Requirement, self.requires):
             version = installed.get(requirement.name)
@@ -94,7 +95,7 @@ def _expand(name: str, config: object) -> list[Entry]:
         if config.get(field) is not None and not isinstance(config[field], kind):
             raise InputError(f"{key}.{field}={config[field]}: must be {example}")
     if config.get("device") is not None:
-        require_choice(f"{key}.device", config["device"], ["cpu", "gpu"])
+        require_choice(f"{key}.device", config["device"], HARDWARE_OF_DEVICE)
     try:
         requires = tuple(str(Requirement(str(text))) for text in config.get("requires") or ())
     except InvalidRequirement:

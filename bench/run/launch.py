@@ -13,7 +13,7 @@ from rich.console import Console
 from bench.core.command import EXIT_FAILED
 from bench.core.result import FAILURES, Outcome, Result, Status
 from bench.report.rows import build_report
-from bench.report.table import print_table
+from bench.report.table import show_table
 from bench.run import store
 from bench.run.entries import Entry
 from bench.run.messages import Checked, Finished, Job, Step
@@ -72,14 +72,16 @@ class Launch:
         for replicate in range(1, replicates + 1):
             run_label = label + f" run={replicate}" * (replicates > 1)
             self.progress.begin(task, run_label)
-            self._run(task, self.folder / store.safe_name(f"{len(self._results):03} {run_label}"))
+            folder = self.folder / store.safe_name(f"{len(self._results):03} {run_label}")
+            self._results[folder] = self._blank_result(task, self._plan[index].overrides)
+            self._run(task, folder)
 
     def summarise(self) -> int:
         """Prints the table and the failures' logs, and returns the exit code."""
         results = [result for result in self._results.values() if result.implementations]
         if results:
             self._console.line()
-            print_table(build_report(results), self._console)
+            show_table(build_report(results))
         statuses, failed = set(), False
         for folder, result in self._results.items():
             outcomes = result.implementations.values()
@@ -95,7 +97,7 @@ class Launch:
         return EXIT_FAILED if failed else 0
 
     def _run(self, task: Task, folder: Path) -> None:
-        result = self._results[folder] = self._blank_result(task)
+        result = self._results[folder]
         store.start_point_folder(folder, result)
 
         def observe(message: Step | Checked | Finished) -> None:
@@ -111,10 +113,11 @@ class Launch:
         job = Job(task.point, task.runnable, outcomes, task.single_call, folder)
         Supervisor(job, observe).run()
 
-    def _blank_result(self, task: Task) -> Result:
+    def _blank_result(self, task: Task, overrides: list[str]) -> Result:
         provenance = {
             "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "device": asdict(task.survey.device),
+            "overrides": overrides,
             **self._provenance,
         }
         return Result(

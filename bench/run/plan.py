@@ -28,6 +28,7 @@ _OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 class Planned:
     point: Point
     entries: list[Entry]
+    overrides: list[str]
 
 
 def plan_points(overrides: Sequence[str], multirun: bool) -> list[Planned]:
@@ -61,7 +62,7 @@ def label_points(points: Sequence[Point]) -> list[str]:
 
 def _plan_one(overrides: list[str]) -> Planned:
     point = to_point(compose_config(overrides))
-    return Planned(point, select_entries(point.workload.implementations, point.only))
+    return Planned(point, select_entries(point.workload.implementations, point.only), overrides)
 
 
 def _parse(text: str) -> Override:

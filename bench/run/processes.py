@@ -55,7 +55,8 @@ def start_worker(
     _start_server(backend)
     messages, sender = _CONTEXT.Pipe(duplex=False)
     lifeline, held = _CONTEXT.Pipe(duplex=False)
-    process = _CONTEXT.Process(target=_serve, args=(sender, lifeline, log, task, arguments))
+    given = (sender, lifeline, log, dict(os.environ), task, arguments)
+    process = _CONTEXT.Process(target=_serve, args=given)
     with messages, held:
         with sender, lifeline:
             process.start()
@@ -76,16 +77,26 @@ def _start_server(backend: str) -> None:
     _CONTEXT.set_forkserver_preload([*_PRELOAD, *package.PRELOAD])
     # Inherited, so that Ctrl-C during the server's imports prints no traceback.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    environment = dict(os.environ)
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a user's bench.py in the current folder would be run
     try:
         forkserver.ensure_running()
     finally:
+        _set_environment(environment)
         signal.signal(signal.SIGINT, handler)
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
 
 
 def _serve(
     sender: Connection,
     lifeline: Connection,
     log: Path,
+    environment: dict[str, str],
     task: Callable[..., None],
     arguments: tuple[object, ...],
 ) -> None:
@@ -97,6 +108,7 @@ def _serve(
     if lifeline.poll():
         os._exit(1)
 
+    _set_environment(environment)
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

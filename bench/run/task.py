@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from bench.core.point import HardwareConfig, Point
+from bench.core.point import HARDWARE_OF_DEVICE, HardwareConfig, Point
 from bench.core.result import Status
 from bench.core.workload import Work
 from bench.run.entries import Entry
 from bench.run.plan import Planned
 from bench.run.survey import Survey, survey
 
-RESOLVED_HARDWARE = {"cpu": "cpu", "gpu": "single_gpu"}
 # Rough figures, for the estimate alone. It corrects itself as the launch goes on.
-CALL_OVER_FLOOR = 1.35
-REFERENCE_CALLS = 1.5
+# The reference is in fp32, as are some peers' steps, which weighs more beside 16-bit GEMMs.
+CALL_FLOORS = {"fp32": 1.4, "16-bit": 2.3}
+REFERENCE_FLOORS = {"fp32": 1.7, "16-bit": 8.0}
 WORKER_START_S = 3
 LOAD_AND_COMPILE_S = 5
 
@@ -51,8 +51,9 @@ class Task:
     def estimate(self) -> Estimate:
         measure = self.point.measure
         compute_s = self.work.flops / self.survey.ceilings.mixed_gemm_flops_per_s
-        call_s = CALL_OVER_FLOOR * max(compute_s, self.floor_ms / 1e3)
-        reference_s = REFERENCE_CALLS * call_s
+        floor_s = max(compute_s, self.floor_ms / 1e3)
+        width = "fp32" if self.survey.dtype == "fp32" else "16-bit"
+        call_s, reference_s = CALL_FLOORS[width] * floor_s, REFERENCE_FLOORS[width] * floor_s
         if self.single_call:
             return Estimate(WORKER_START_S + reference_s, LOAD_AND_COMPILE_S + call_s, 0)
         sampling_s = max(call_s, min(measure.budget_s, measure.max_samples * call_s))
@@ -73,7 +74,7 @@ class Task:
 def fit_to_device(planned: Planned) -> Task:
     found = survey(planned.point)
     device, point = found.device, planned.point
-    name = RESOLVED_HARDWARE[device.kind] if point.hardware.name == "auto" else point.hardware.name
+    name = HARDWARE_OF_DEVICE[device.kind] if point.hardware.name == "auto" else point.hardware.name
     point = replace(
         point, hardware=HardwareConfig(name, device.kind), dtype=point.dtype and found.dtype
     )

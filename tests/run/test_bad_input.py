@@ -53,6 +53,8 @@ CASES = [
     ("hydra.run.dir=elsewhere", "use output_dir"),
     ("--multirn", "did you mean --multirun?"),
     ("--config-dir nowhere", "no such folder"),
+    ("-m --cfg job", "give only one"),
+    ("--cfg job seq_lem=8", "did you mean seq_len?"),
     ("--cfg jobs", "invalid choice"),
     pytest.param(
         "hardware=single_gpu",

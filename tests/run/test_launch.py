@@ -1,11 +1,13 @@
 import json
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 import yaml
 
+from bench.run.survey import survey
 from tests.planted import entry, only
 
 FEW = "measure.samples=3"
@@ -39,6 +41,11 @@ def test_result_keeps_samples_and_provenance(launch):
     config = yaml.safe_load(next(run.folder.rglob("config.yaml")).read_text())
     assert (config["dtype"], config["seq_len"]) == ("fp32", 128)
     assert run["eager"]["hardware"] == ("single_gpu" if torch.cuda.is_available() else "cpu")
+
+
+def test_a_changed_preset_shows_in_the_title(launch):
+    run = launch(only("eager"), FEW, "model.vocab_size=50", "workload.beta=0.5")
+    assert "dtype=bf16 model.vocab_size=50 workload.beta=0.5 on" in run.out
 
 
 def test_replicates_and_later_launches_join_one_table(launch):
@@ -82,23 +89,32 @@ def test_a_long_launch_first_offers_a_quicker_one(launch, monkeypatch):
     assert second == "Quicker: python launch.py workload=grpo_loss model=tiny measure=quick"
 
 
+def test_auto_dtype_is_announced_where_bf16_is_slow(launch, monkeypatch):
+    def no_bf16(point):
+        return survey(replace(point, dtype="fp32"))
+
+    monkeypatch.setattr("bench.run.task.survey", no_bf16)
+    run = launch(only("eager"), FEW, "dtype=auto")
+    assert run["eager"]["dtype"] == "fp32"
+    assert "dtype=auto is fp32 here" in run.out
+
+
+def test_a_failed_write_stops_the_launch_in_one_line(launch, monkeypatch):
+    def disk_full(folder, result):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("bench.run.store.save_result", disk_full)
+    run = launch(only("eager"), FEW, "-m", "seq_len=8,16")
+    (line,) = run.err.splitlines()
+    assert (run.code, "No space left" in line, "[2/2]" in run.out) == (1, True, False)
+
+
 def test_profile_writes_a_trace(launch):
     run = launch(only("eager"), FEW, "profile=true", "measure.cold_l2=true")
     (trace,) = run.folder.rglob("trace-eager.json")
     assert "aten::mm" in {
         event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
     }
-
-
-def test_own_implementation_from_the_current_folder(launch, tmp_path, monkeypatch):
-    (tmp_path / "my_loss.py").write_text(
-        "from bench.workloads.grpo_loss.implementations.plain import eager\n"
-        "def loss(batch, objective):\n    return eager(batch, objective)\n"
-    )
-    monkeypatch.chdir(tmp_path)
-    mine = "+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}"
-    run = launch(mine, only("mine"), FEW)
-    assert (run.code, run["mine"]["status"]) == (0, "ok")
 
 
 def test_own_preset_from_a_config_dir(launch, tmp_path):

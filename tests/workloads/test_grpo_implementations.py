@@ -27,7 +27,7 @@ CASES = {
 
 def loss_of(name, objective, drop_masked):
     (entry,) = plan_points(["model=tiny", f"only={name}"], multirun=False)[0].entries
-    if name.endswith(("chunked", "step")) or name == "chunked_compiled":
+    if "chunked" in name:
         entry.config["chunk"] = 128
     contender = Contender(entry)
 
@@ -43,15 +43,17 @@ def loss_of(name, objective, drop_masked):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     "name",
-    [*ANYWHERE, "chunked_compiled", *(pytest.param(n, marks=pytest.mark.gpu) for n in GPU_ONLY)],
+    [*ANYWHERE, "chunked_compiled", "liger_triton", pytest.param("cce", marks=pytest.mark.gpu)],
 )
 def test_case(name, case, drop_masked):
     lengths, settings = CASES[case]
     objective = replace(USUAL, **settings)
-    device, dtype, tolerance = ("cpu", torch.float32, 1e-4)
-    if name in GPU_ONLY:
+    device, dtype, tolerance = ("cpu", torch.float32, 1e-4)  # Triton's kernels are interpreted
+    if name in GPU_ONLY and torch.cuda.is_available():
         device, dtype, tolerance = ("cuda", torch.bfloat16, 4e-2)
     inputs = with_policies(make_inputs(lengths, dtype=dtype, device=device), objective.temperature)
+    # Unequal, or the rows' losses cancel and 16-bit rounding is all that is left.
+    inputs["advantages"] = torch.tensor([1.5, -0.3], device=device)
     # Compiling each case would take many minutes; the launches below use the compiler.
     with torch.compiler.set_stance("force_eager"):
         found = run(loss_of(name, objective, drop_masked), inputs)

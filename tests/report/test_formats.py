@@ -1,0 +1,116 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.results import outcome, write_result
+
+HOSTILE = "=1+1 | <b>[red]x[/red]</b> \x1b[2J\nnext"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    every_flag = ["few_samples", "not_interleaved", "other_processes", "recompiled", "throttled"]
+    memory = {"peak_memory_bytes": 2**37, "extra_memory_bytes": 2**36}
+    write_result(
+        tmp_path / "in",
+        outcome("eager", 123456, flags=every_flag, yardsticks_ms={"gemm": [7.0]}, **memory),
+        outcome("fast", 5),
+        outcome("close", 5.1),
+        outcome("long_name_" * 12, 7),
+        outcome("@bad", status="unavailable", reason=HOSTILE + " and more" * 30),
+    )
+    return tmp_path / "in"
+
+
+def test_table_fits_and_cuts_nothing(folder, command):
+    code, out, _ = command(folder)
+    assert code == 0
+    assert max(map(len, out.splitlines())) <= 100
+    assert "…" not in out
+    assert "\x1b" not in out
+    for text in ("* fast ", "~ close ", "119752-127160", "128.00", "[red]x[/red]", "throttled: a"):
+        assert text in out
+    assert out.count("more") == 30
+
+
+def test_markdown_keeps_text_as_text(folder, command):
+    out = command(folder, "--format", "Markdown")[1]
+    table = [line for line in out.splitlines() if line.startswith("|")]
+    assert len(table) == 7
+    assert len({line.replace("\\|", "").count("|") for line in table}) == 1
+    assert "**fast** (winner)" in out
+    assert "<b>" not in out.replace("\\<", "")
+
+
+def test_csv_has_no_formulas_and_json_is_exact(folder, command):
+    cells = list(csv.DictReader(io.StringIO(command(folder, "--format", "csv")[1])))
+    assert (cells[-1]["implementation"], cells[-1]["reason"][:5]) == ("'@bad", "'=1+1")
+    assert (cells[0]["samples"], cells[-1]["samples"]) == ("9", "")
+    assert json.loads(command(folder, "--format", "json")[1])[-1]["reason"].startswith(HOSTILE)
+
+
+def test_output_takes_its_format_from_the_suffix(folder, command, tmp_path):
+    assert command(folder, "--output", tmp_path / "new/rows.JSON") == (0, "", "")
+    assert len(json.loads((tmp_path / "new/rows.JSON").read_text())) == 5
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: text[:200], "not whole"),
+        (lambda text: "", "not whole"),
+        (lambda text: "[" * 100_000, "not whole"),
+        (lambda text: "[1]", "not an rlsweep result"),
+        (lambda text: '{"accuracy": 1}', "not an rlsweep result"),
+        (lambda text: text.replace('"floor_ms": 2.0', '"floor_ms": "2"'), "not an rlsweep result"),
+        (lambda text: text.replace('"reason": null', '"reason": 5'), "not an rlsweep result"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+    ],
+)
+def test_a_bad_file_is_named_and_the_rest_load(folder, command, spoil, cause):
+    file = write_result(folder, outcome("other", 1))
+    file.write_text(spoil(file.read_text()))
+    code, out, err = command(folder, "--format", "json")
+    assert (code, len(json.loads(out))) == (0, 5)
+    (line,) = err.splitlines()
+    assert str(file) in line
+    assert cause in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_an_editor_reads_the_same(folder, command, encoding):
+    before, file = command(folder), next(folder.rglob("result.json"))
+    file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    assert command(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required: DIR"),
+        ("in nowhere", "nowhere: No such file"),
+        ("empty", "no readable result.json"),
+        ("in --format cvs", "did you mean csv?"),
+        ("in --fromat csv", "did you mean --format?"),
+        ("in --output empty", "cannot be written"),
+        ("in --output result.json", "choose another name"),
+    ],
+)
+def test_bad_input(folder, command, monkeypatch, arguments, message):
+    monkeypatch.chdir(folder.parent)
+    (folder.parent / "empty").mkdir()
+    code, out, err = command(*arguments.split())
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+
+
+def test_imports_no_torch(folder):
+    command = [sys.executable, "-X", "importtime", "-m", "bench.aggregate", folder]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pandas" in imported
+    assert "torch" not in imported
