@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
-from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
@@ -71,16 +71,26 @@ def to_point(config: DictConfig) -> Point:
     point = _validated(Point, values, "")
     point.workload = _validated(_workload_class(point.workload), point.workload, "workload.")
     point.validate()
+    _require_backend(point.workload.backend)
     return point
+
+
+def _require_backend(package: str) -> None:
+    try:
+        resolve_name(f"{package}.open_backend")
+    except (AttributeError, ImportError, ValueError):
+        raise InputError(
+            f"workload.backend={package}: is not a backend such as bench.backends.torch"
+        ) from None
 
 
 def _workload_class(config: object) -> type[Workload]:
     target = config.get("_target_") if isinstance(config, dict) else None
     try:
-        found = get_class(str(target))
-    except (ImportError, ValueError) as error:
-        raise InputError(f"workload._target_={target}: {error.__cause__ or error}") from None
-    if not issubclass(found, Workload):
+        found = resolve_name(str(target))  # Hydra's get_class would log several lines
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(f"workload._target_={target}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Workload)):
         raise InputError(f"workload._target_={target}: is not a subclass of Workload")
     return found
 

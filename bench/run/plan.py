@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from bench.core.errors import InputError, first_line
+from bench.core.errors import InputError, first_line, require_choice
 from bench.core.point import Point, as_typed, distinguishing_keys
 from bench.run.compose import compose_config, composing, to_point
 from bench.run.entries import Entry, select_entries
@@ -62,7 +62,12 @@ def label_points(points: Sequence[Point]) -> list[str]:
 
 def _plan_one(overrides: list[str]) -> Planned:
     point = to_point(compose_config(overrides))
-    return Planned(point, select_entries(point.workload.implementations, point.only), overrides)
+    workload = point.workload
+    entries = select_entries(workload.implementations, point.only)
+    if any(text.startswith("workload.baseline=") for text in overrides):
+        names = {*workload.implementations, *(entry.name for entry in entries)}
+        require_choice("workload.baseline", workload.baseline, names)
+    return Planned(point, entries, overrides)
 
 
 def _parse(text: str) -> Override:

@@ -36,8 +36,6 @@ def _survey(package: str, hardware: HardwareConfig, dtype: str) -> Survey:
     try:
         with start_worker(package, Path(os.devnull), _measure, package, hardware, dtype) as worker:
             found: Survey | InputError = worker.receive(SURVEY_LIMIT_S)
-    except ImportError as error:
-        raise InputError(f"workload.backend={package}: {error}") from None
     except (WorkerDied, TimeoutError) as error:
         raise InputError(f"hardware={hardware.name}: cannot be used: {describe(error)}") from None
     if isinstance(found, InputError):

@@ -45,6 +45,9 @@ CASES = [
     ("workload.zero_advantage_fraction=1", "no gradient"),
     ("workload.axes=[seq_len,batch_size,dtype]", "seed=0: workload grpo_loss does not use it"),
     ("workload=[grpo_loss,x]", "workload"),
+    ("workload.backend=os", "is not a backend"),
+    ("workload.baseline=eagre", "did you mean eager?"),
+    ("workload._target_=a.b", "No module named 'a'"),
     ("~model", "model"),
     (f"{MINE}={{_target_:a.b}}", "put + before it"),
     (f"+{MINE}={{_target_:no_such_module.loss}}", "no module no_such_module"),
@@ -72,8 +75,9 @@ def assert_refused(run, message):
 
 
 @pytest.mark.parametrize(("arguments", "message"), CASES, ids=lambda text: text[:40])
-def test_one_line_and_exit_two(launch, arguments, message):
+def test_one_line_and_exit_two(launch, caplog, arguments, message):
     assert_refused(launch(*arguments.split()), message)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("inside", ["", "/below"])
