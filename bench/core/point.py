@@ -104,3 +104,7 @@ def as_typed(value: object) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def override_key(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]

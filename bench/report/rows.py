@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from bench.core.point import distinguishing_keys
+from bench.core.point import distinguishing_keys, override_key
 from bench.core.result import Result, Status
 from bench.report.pool import Run, deciding_runs, measurements, metrics
 
@@ -55,11 +55,14 @@ def build_report(results: Iterable[Result]) -> Report:
     metric_columns: dict[str, float] = {}
     entries: dict[str, list[dict[str, Any]]] = {}
     for group in by_setting.values():
-        pools = _pools(group)
-        contests.append(_contest(group[-1], pools))
+        setting, pools = _setting(group[-1]), _pools(group)
+        rows = []
         for runs in pools:
-            metric_columns |= metrics(runs)
-            entries.setdefault(runs[-1].outcome.name, []).append(_entry(runs[-1]))
+            name, measured, entry = runs[-1].outcome.name, metrics(runs), _entry(runs[-1])
+            metric_columns |= measured
+            entries.setdefault(name, []).append(entry)
+            rows.append(measured | entry | setting | {"implementation": name} | measurements(runs))
+        contests.append(_contest(group[-1], setting, pools, rows))
     contests.sort(key=_order)
     differing = distinguishing_keys([contest.setting for contest in contests])
     return Report(
@@ -109,13 +112,13 @@ def _pools(results: Sequence[Result]) -> list[list[Run]]:
     ]
 
 
-def _contest(latest: Result, pools: Sequence[list[Run]]) -> Contest:
-    setting, baseline = _setting(latest), latest.config["workload"]["baseline"]
+def _contest(
+    latest: Result, setting: dict[str, Any], pools: Sequence[list[Run]], rows: list[dict[str, Any]]
+) -> Contest:
+    """Ranks `rows`, one for each of `pools`."""
+    baseline = latest.config["workload"]["baseline"]
     versions = dict(latest.provenance["device"]["versions"])
-    rows: list[dict[str, Any]] = []
     for runs in pools:
-        name = {"implementation": runs[-1].outcome.name}
-        rows.append(metrics(runs) | _entry(runs[-1]) | setting | name | measurements(runs))
         if runs[-1].outcome.status != Status.UNAVAILABLE:
             versions |= runs[-1].outcome.versions
 
@@ -130,7 +133,7 @@ def _contest(latest: Result, pools: Sequence[list[Run]]) -> Contest:
     rows.sort(key=lambda row: (0, row["median_ms"]) if row["status"] == "ok" else (1, 0))
     for row in rows:
         row["winner"] = row is rows[0] and row["status"] == "ok"
-    typed = {text.lstrip("+").partition("=")[0] for text in latest.provenance["overrides"]}
+    typed = set(map(override_key, latest.provenance["overrides"]))
     return Contest(setting, rows, baseline, [key for key in setting if key in typed], versions)
 
 

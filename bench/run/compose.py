@@ -17,7 +17,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
 from bench.core.errors import InputError, first_line, suggest
-from bench.core.point import Point
+from bench.core.point import Point, override_key
 from bench.core.workload import Workload
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ def _explain(overrides: Sequence[str], error: Exception) -> str:
         return reason
 
     override = ordered[count - 1]
-    key = _key_of(override)
+    key = override_key(override)
     known = list(_keys(OmegaConf.to_container(config), ""))
     if key in known or _selects_files(override) or override.startswith("+"):
         return f"{override}: {reason}"
@@ -136,12 +136,8 @@ def _explain(overrides: Sequence[str], error: Exception) -> str:
 
 
 def _selects_files(override: str) -> bool:
-    key = _key_of(override)
+    key = override_key(override)
     return key == "hydra.searchpath" or bool(group_options(key))
-
-
-def _key_of(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
 
 
 def _suggest_key(key: str, known: Sequence[str]) -> str:

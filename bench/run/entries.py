@@ -5,6 +5,7 @@ import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
@@ -132,6 +133,7 @@ def _require_module(key: str, entry: Entry) -> None:
         )
 
 
+@cache  # each look-up scans the path, and every point asks
 def _installed_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)

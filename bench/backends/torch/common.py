@@ -27,6 +27,7 @@ class TorchBackend(ABC):
     largest_gemm: int
     copy_bytes: int
     burst_calls: int  # calls to a sample of a ceiling, so that launch latency does not count
+    out_of_memory_texts: tuple[str, ...]  # of failures that arrive as a plain RuntimeError
 
     def __init__(self) -> None:
         # Past its default of 8 shapes a function would stop being compiled.
@@ -72,6 +73,11 @@ class TorchBackend(ABC):
 
     def size_of(self, outputs: Any) -> int:
         return sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            text in str(error) for text in self.out_of_memory_texts
+        )
 
     @contextmanager
     def trace(self, path: Path) -> Iterator[None]:

@@ -25,6 +25,7 @@ class CpuBackend(TorchBackend):
     largest_gemm = 4096
     copy_bytes = 256 * 2**20
     burst_calls = 1
+    out_of_memory_texts = ("DefaultCPUAllocator: ", "std::bad_alloc")
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,11 +64,6 @@ class CpuBackend(TorchBackend):
     def release_memory(self) -> int:
         gc.collect()
         return psutil.Process().memory_info().rss
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            text in str(error) for text in ("DefaultCPUAllocator: ", "std::bad_alloc")
-        )
 
     def is_usable(self) -> bool:
         return True

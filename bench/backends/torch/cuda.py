@@ -27,6 +27,7 @@ class CudaBackend(TorchBackend):
     largest_gemm = 8192
     copy_bytes = 2**30
     burst_calls = 4
+    out_of_memory_texts = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
     def __init__(self) -> None:
         import triton
@@ -69,11 +70,6 @@ class CudaBackend(TorchBackend):
         gc.collect()
         torch.cuda.empty_cache()
         return torch.cuda.memory_allocated()
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            text in str(error) for text in ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        )
 
     def is_usable(self) -> bool:
         try:

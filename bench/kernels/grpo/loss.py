@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from bench.kernels.grpo.arguments import check_inputs, check_objective
 from bench.kernels.grpo.head import Head, select_workspace
-from bench.kernels.grpo.objective import Objective
+from bench.kernels.grpo.objective import Objective, is_per_token
 from bench.kernels.grpo.workspace import Inputs
 
 
@@ -69,9 +69,8 @@ def fused_grpo_loss(
     check_inputs(inputs, mask, advantages)
 
     training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    per_token = importance_level == "token" or old_logps is None
     # fp16 gradients underflow without the loss scale, which only backward is told.
-    early = training and per_token and hidden.dtype != torch.float16
+    early = training and is_per_token(importance_level, old_logps) and hidden.dtype != torch.float16
     # Without the KL term, a row of zero advantage has log-probs but no gradient.
     movers = advantages.contiguous() if early and not beta else None
     with torch.cuda.device_of(hidden):

@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def is_per_token(importance_level: str, old_logps: Tensor | None) -> bool:
+    """Whether a token's derivative is known from its own log-prob alone."""
+    return importance_level == "token" or old_logps is None
+
+
 @dataclass
 class Objective:
     """Everything but the log-probs. `positions` index the flattened [B, S] grid."""
@@ -25,8 +30,7 @@ class Objective:
 
     @property
     def is_per_token(self) -> bool:
-        """Whether a token's derivative is known from its own log-prob alone."""
-        return self.importance_level == "token" or self.old_logps is None
+        return is_per_token(self.importance_level, self.old_logps)
 
     @property
     def can_flatten_tokens(self) -> bool:
@@ -36,23 +40,17 @@ class Objective:
     def derivative_at(self, logps: Tensor, positions: Tensor) -> Tensor:
         """d loss / d logps for some tokens; needs `is_per_token`."""
         rows = positions // self.mask.shape[1]
-        advantages = self.advantages[rows]
-        slope = -advantages
-        if self.old_logps is not None:
-            ratio = (logps - self.old_logps.take(positions)).exp()
-            slope = (slope * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
-        if self.beta and self.ref_logps is not None:
-            slope = slope - self.beta * (self.ref_logps.take(positions) - logps).expm1()
-        return slope * self.row_weights[rows]
+        old, ref = (
+            None if grid is None else grid.take(positions)
+            for grid in (self.old_logps, self.ref_logps)
+        )
+        ratio = torch.ones_like(logps) if old is None else (logps - old).exp()
+        return self._slope(logps, ratio, self.advantages[rows], ref) * self.row_weights[rows]
 
     def derivative(self, logps: Tensor) -> Tensor:
         """d loss / d logps for the whole batch."""
-        advantages = self.advantages[:, None]
-        ratio = self._ratio(logps)
         # A sequence's ratio feeds n tokens and takes 1/n from each, so one formula serves both.
-        slope = (-advantages * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
-        if self.beta and self.ref_logps is not None:
-            slope = slope - self.beta * (self.ref_logps - logps).expm1()
+        slope = self._slope(logps, self._ratio(logps), self.advantages[:, None], self.ref_logps)
         return torch.where(self.mask, slope * self.row_weights[:, None], 0.0)
 
     def evaluate(self, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,6 +69,14 @@ class Objective:
                 terms = terms + self.beta * k3
         loss = torch.where(self.mask, terms * self.row_weights[:, None], 0.0).sum()
         return loss, (clipped & self.mask).sum() / self._tokens, kl
+
+    def _slope(
+        self, logps: Tensor, ratio: Tensor, advantages: Tensor, ref_logps: Tensor | None
+    ) -> Tensor:
+        slope = (-advantages * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
+        if self.beta and ref_logps is not None:
+            slope = slope - self.beta * (ref_logps - logps).expm1()
+        return slope
 
     def _ratio(self, logps: Tensor) -> Tensor:
         if self.old_logps is None:

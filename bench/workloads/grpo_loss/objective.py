@@ -85,7 +85,12 @@ def loss_terms(logps: Tensor, batch: Batch, objective: Objective) -> Tensor:
 
 def loss_through(token_logps: TokenLogps, batch: Batch, objective: Objective) -> Tensor:
     """The whole loss around a function that gives tokens' log-probs."""
-    positions = batch.positions()
+    return loss_at(token_logps, batch.positions(), batch, objective)
+
+
+def loss_at(
+    token_logps: TokenLogps, positions: Tensor, batch: Batch, objective: Objective
+) -> Tensor:
     hidden, targets = batch.select(positions)
     logps = token_logps(hidden, batch.weight, targets, objective.temperature)
     return loss_terms(batch.scatter(logps, positions), batch, objective).sum()

@@ -8,7 +8,7 @@ from bench.workloads.grpo_loss.objective import (
     Loss,
     Objective,
     full_logps,
-    loss_terms,
+    loss_at,
     loss_through,
 )
 
@@ -18,12 +18,6 @@ def eager(batch: Batch, objective: Objective) -> Tensor:
 
 
 def compiled(mode: str) -> Loss:
-    loss_at = compile_whole(_loss_at, mode)
+    graph = compile_whole(loss_at, mode)
     # The number of positions depends on the mask's values, so they are found outside the graph.
-    return lambda batch, objective: loss_at(batch.positions(), batch, objective)
-
-
-def _loss_at(positions: Tensor, batch: Batch, objective: Objective) -> Tensor:
-    hidden, targets = batch.select(positions)
-    logps = full_logps(hidden, batch.weight, targets, objective.temperature)
-    return loss_terms(batch.scatter(logps, positions), batch, objective).sum()
+    return lambda batch, objective: graph(full_logps, batch.positions(), batch, objective)
