@@ -2,7 +2,10 @@
 
 import difflib
 import math
+import re
 from collections.abc import Collection
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
 class InputError(Exception):
@@ -38,6 +41,11 @@ def require_range(key: str, value: float | None, low: float, high: float = math.
 def require_positive(key: str, value: float) -> None:
     if not 0 < value < math.inf:
         raise InputError(f"{key}={value}: must be a finite number above 0")
+
+
+def printable(text: str) -> str:
+    """One line, with no terminal escapes."""
+    return _CONTROL.sub(" ", text)
 
 
 def first_line(error: BaseException) -> str:

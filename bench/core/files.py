@@ -1,17 +1,24 @@
-"""Writes that leave either the old file or the whole new one."""
+"""Writes that leave either the old file or the whole new one, and the files that ship."""
 
 import os
 import secrets
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with draft.open("xb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def shipped_folder(name: str) -> Path:
+    """A wheel has `conf` and `sweeps` inside the package, and a checkout beside it."""
+    package = Path(__file__).resolve().parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
