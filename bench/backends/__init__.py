@@ -1,6 +1,9 @@
 """How each framework's devices are timed and metered.
 
-A backend is a package that imports its framework only inside `open_backend(hardware)`, and has
-`PRELOAD` and `PRELOAD_ENV`: what the process that workers fork from imports, and under what
-environment.
+A backend is a package that imports its framework only inside its functions:
+- `open_backend(hardware)` returns a `Backend`.
+- `PRELOAD` and `PRELOAD_ENV` say what the process that workers fork from imports, and under what
+  environment.
+- `keeping_forkable()` is a context for an implementation's import in that process. It raises if
+  workers could no longer be forked.
 """

@@ -60,6 +60,9 @@ class Backend(Protocol):
 
     def meter_memory(self) -> AbstractContextManager[MemoryMeter]: ...
 
+    def limit_memory(self, limit_bytes: int) -> AbstractContextManager[None]:
+        """Fails allocations past this, where the allocator can. The meter's peak is judged too."""
+
     def size_of(self, outputs: Any) -> int: ...
 
     def release_memory(self) -> int:

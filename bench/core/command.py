@@ -2,31 +2,59 @@
 
 import argparse
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
-from bench.core.errors import InputError, suggest
+from bench.core.errors import InputError, printable, suggest
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 EXIT_PIPE_CLOSED = 141
+EXIT_TERMINATED = 143
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a command as Ctrl-C does."""
 
 
 def run_command(command: Callable[[], int]) -> NoReturn:
     try:
-        code = command()
+        with stopping_on_sigterm():
+            code = command()
         sys.stdout.flush()
     except InputError as error:
-        print("error:", *str(error).split(), file=sys.stderr)
+        print("error:", printable(" ".join(str(error).split())), file=sys.stderr)
         code = EXIT_BAD_INPUT
-    except KeyboardInterrupt:
-        code = EXIT_INTERRUPTED
+    except KeyboardInterrupt as stop:
+        code = exit_code_of(stop)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         code = EXIT_PIPE_CLOSED
     sys.exit(code)
+
+
+def exit_code_of(stop: KeyboardInterrupt) -> int:
+    return EXIT_TERMINATED if isinstance(stop, Terminated) else EXIT_INTERRUPTED
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    def stop(number: int, frame: object) -> NoReturn:
+        raise Terminated
+
+    handler = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

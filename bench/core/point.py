@@ -1,12 +1,12 @@
 """The schema of one point's configuration."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import MISSING
 
-from bench.core.errors import InputError, require_choice, require_range
+from bench.core.errors import InputError, require_choice, require_positive, require_range
 from bench.core.sampling import MeasureConfig
 
 AXES = ("seq_len", "batch_size", "dtype", "seed")
@@ -17,6 +17,9 @@ HARDWARE_OF_DEVICE = {"cpu": "cpu", "gpu": "single_gpu"}
 MAX_SIZE = 2**30
 MAX_BATCH_SIZE = 2**20
 MAX_TIMEOUT_S = 7 * 24 * 3600
+SEARCH_CEILINGS = {"seq_len": MAX_SIZE, "batch_size": MAX_BATCH_SIZE}  # by `find_max`
+# Keys of a point's identity that are usually null, and that a stored result may lack.
+OPTIONAL_KEYS = ("hardware.memory_limit_gib", "find_max")
 
 
 @dataclass
@@ -25,12 +28,45 @@ class ModelConfig:
     hidden_size: int = MISSING
     vocab_size: int = MISSING
     tiny: bool = False  # selects the workload's small default sizes
+    id: str | None = None  # the hub name or folder that the shapes are read from
 
 
-@dataclass(unsafe_hash=True)  # frozen would make the config node read-only
+@dataclass
+class SlurmRequest:
+    """What a point's job asks for; None leaves it to the cluster."""
+
+    gpus: int | None = None
+    cpus: int | None = None
+    memory_gib: int | None = None
+
+
+@dataclass
 class HardwareConfig:
     name: str = MISSING
     device: str = MISSING  # "cpu", "gpu", or "auto" for a GPU if there is one
+    devices: list[int] | None = None  # GPUs to spread the points over
+    memory_limit_gib: float | None = None
+    slurm: SlurmRequest = field(default_factory=SlurmRequest)
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit_gib is None else int(self.memory_limit_gib * 2**30)
+
+    def validate(self) -> None:
+        require_choice("hardware.device", self.device, ["auto", *HARDWARE_OF_DEVICE])
+        if self.memory_limit_gib is not None:
+            require_positive("hardware.memory_limit_gib", self.memory_limit_gib)
+            require_range("hardware.memory_limit_gib", self.memory_limit_gib, 0, MAX_SIZE)
+        for name, amount in vars(self.slurm).items():
+            require_range(f"hardware.slurm.{name}", amount, 1)
+        if self.devices is None:
+            return
+        if self.device == "cpu":
+            raise InputError(f"hardware.devices: names GPUs, and hardware={self.name} has none")
+        if not self.devices or not all(isinstance(i, int) and i >= 0 for i in self.devices):
+            raise InputError("hardware.devices: must list GPUs by index, such as [0,1]")
+        if len(set(self.devices)) < len(self.devices):
+            raise InputError("hardware.devices: names a GPU twice, and each runs one point")
 
 
 @dataclass
@@ -46,6 +82,8 @@ class Point:
     only: Any = None  # a name or a list of names
     output_dir: str = "outputs"
     timeout_s: float = 600
+    find_max: str | None = None  # the axis along which to search for the largest size that runs
+    resume: bool = False
     dry_run: bool = False
     profile: bool = False
 
@@ -70,14 +108,17 @@ class Point:
             require_choice("dtype", self.dtype, ["auto", *DTYPE_BYTES])
         require_range("model.hidden_size", self.model.hidden_size, 1, MAX_SIZE)
         require_range("model.vocab_size", self.model.vocab_size, 2, MAX_SIZE)
-        require_choice("hardware.device", self.hardware.device, ["auto", *HARDWARE_OF_DEVICE])
         require_range("timeout_s", self.timeout_s, 0.001, MAX_TIMEOUT_S)
+        if self.find_max is not None:
+            sizes = [axis for axis in SEARCH_CEILINGS if axis in self.workload.axes]
+            require_choice("find_max", self.find_max, sizes)
+        self.hardware.validate()
         self.measure.validate()
         self.workload.validate(self)
 
     def identity(self) -> dict[str, Any]:
         """What is computed, and where, under the command line's keys."""
-        shape = {k: v for k, v in asdict(self.model).items() if k not in ("name", "tiny")}
+        shape = {k: v for k, v in vars(self.model).items() if k not in ("name", "tiny", "id")}
         return {
             "workload": self.workload.name,
             "model": self.model.name,
@@ -85,10 +126,18 @@ class Point:
             **{axis: getattr(self, axis) for axis in AXES},
             **{f"model.{key}": value for key, value in shape.items()},
             **{f"workload.{key}": value for key, value in self.workload.settings().items()},
+            "hardware.memory_limit_gib": self.hardware.memory_limit_gib,
+            "find_max": self.find_max,
         }
 
 
-def distinguishing_keys(identities: Sequence[Mapping[str, Any]]) -> list[str]:
+def as_asked(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """A point's identity without the size that `find_max` found."""
+    asked = {**identity, **{key: identity.get(key) for key in OPTIONAL_KEYS}}
+    return asked | {axis: None} if (axis := asked["find_max"]) else asked
+
+
+def distinguishing_keys(identities: Iterable[Mapping[str, Any]]) -> list[str]:
     """The keys whose values differ, but for those that the workload's or model's name explains."""
     seen: dict[str, dict[object, set[str]]] = {}
     for identity in identities:

@@ -29,8 +29,8 @@ class Work:
         return 1e3 * max(compute_s, self.bytes_moved / ceilings.copy_bytes_per_s)
 
 
-class Problem(Protocol):
-    """One point's seeded inputs and their reference, living in a worker."""
+class Inputs(Protocol):
+    """One point's seeded inputs, living in a worker."""
 
     @property
     def input_bytes(self) -> int: ...
@@ -40,6 +40,10 @@ class Problem(Protocol):
 
     def prepare(self, implementation: Callable[..., Any]) -> Callable[[], Any]:
         """One timed call, which returns its outputs. What is done here is not timed."""
+
+
+class Problem(Inputs, Protocol):
+    """The inputs with their reference."""
 
     def check(self, outputs: Any) -> dict[str, Deviation]: ...
 
@@ -71,10 +75,13 @@ class Workload:
 
     def validate(self, point: Point) -> None:
         """Raises InputError for settings that cannot run."""
-        raise NotImplementedError
 
     def work(self, point: Point) -> Work:
         raise NotImplementedError
 
     def build(self, point: Point, device: Device) -> Problem:
         raise NotImplementedError
+
+    def build_inputs(self, point: Point, device: Device) -> Inputs:
+        """For the unchecked tries of `find_max`; worth overriding where the reference is slow."""
+        return self.build(point, device)

@@ -1,12 +1,21 @@
 """PyTorch on one CUDA device or the CPU."""
 
+from contextlib import AbstractContextManager
+
 from bench.core.backend import Backend
 from bench.core.errors import InputError
 from bench.core.point import HardwareConfig
 
-PRELOAD = ("torch", "torch._dynamo")
+TORCH_DEVICES = {"cpu": "cpu", "gpu": "cuda"}  # by the kind of device
+PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "warm"))
 # Otherwise asking whether there is a GPU starts CUDA, and forked children cannot use it.
 PRELOAD_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+def keeping_forkable() -> AbstractContextManager[None]:
+    from bench.backends.torch import forking
+
+    return forking.keeping_forkable()
 
 
 def open_backend(hardware: HardwareConfig) -> Backend:

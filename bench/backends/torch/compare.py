@@ -5,10 +5,14 @@ an implementation fits.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
+import psutil
 import torch
 from torch import Tensor
+
+from bench.core.check import Deviation
 
 BLOCK_ELEMENTS = 2**24
 
@@ -24,13 +28,39 @@ def find_defect(actual: object, shape: torch.Size) -> str | None:
     return None
 
 
-def relative_errors(actual: Tensor, reference: Tensor) -> tuple[float, float]:
+def deviations(
+    name: str,
+    value: object,
+    shape: torch.Size,
+    errors_of: Callable[[Tensor], dict[str, float]],
+    bounds: Mapping[str, float],
+) -> dict[str, Deviation]:
+    """Of one output, whose errors and bounds are by key; one key is its name."""
+    defect = find_defect(value, shape)
+    if defect is None:
+        assert isinstance(value, Tensor)
+        errors = errors_of(value)
+        if math.isfinite(errors[name]):
+            return {key: Deviation(error, bounds[key]) for key, error in errors.items()}
+    return {name: Deviation(None, bounds[name], defect or "has NaN or infinity")}
+
+
+def named_errors(
+    name: str, actual: Tensor, reference: Tensor, device: torch.device
+) -> dict[str, float]:
+    whole, worst_row = relative_errors(actual, reference, device)
+    return {name: whole, f"{name}_row": worst_row}
+
+
+def relative_errors(
+    actual: Tensor, reference: Tensor, device: torch.device | None = None
+) -> tuple[float, float]:
     """The error's norm over the reference's: of the whole, and of the worst row over the largest.
 
     The second sees one bad row among thousands, which the first averages away.
     """
     errors, sizes = [], []
-    for found, expected in _paired_blocks(actual.detach().to_dense(), reference):
+    for found, expected in _paired_blocks(actual.detach().to_dense(), reference, device):
         errors.append(torch.linalg.vector_norm(found.double() - expected, dim=1))
         sizes.append(torch.linalg.vector_norm(expected, dim=1, dtype=torch.float64))
     error, size = torch.cat(errors), torch.cat(sizes)
@@ -43,7 +73,7 @@ class Snapshot:
     """Host copies of tensors that must not change."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._pairs = {name: (live, live.to("cpu", copy=True)) for name, live in tensors.items()}
+        self._pairs = {name: (live, _host_copy(live)) for name, live in tensors.items()}
 
     def restore(self) -> list[str]:
         """Puts back the tensors that changed, and names them."""
@@ -58,9 +88,41 @@ class Snapshot:
         return changed
 
 
-def _paired_blocks(live: Tensor, saved: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    width = saved.shape[-1]
+def host_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    _require_host_memory(shape.numel() * dtype.itemsize)
+    return torch.zeros(shape, dtype=dtype, device="cpu")
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """An implementation may have switched the process to TF32."""
+    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    _require_host_memory(tensor.nbytes)
+    return tensor.to("cpu", copy=True)
+
+
+def _require_host_memory(size: int) -> None:
+    """Linux would grant it, and then kill some process."""
+    if size > psutil.virtual_memory().available:
+        raise MemoryError(f"the check needs {size / 2**30:.1f} GiB more of host memory")
+
+
+def _paired_blocks(
+    live: Tensor, saved: Tensor, device: torch.device | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    width, device = saved.shape[-1] if saved.dim() else 1, device or live.device
     rows = max(1, BLOCK_ELEMENTS // width)
     blocks = (tensor.reshape(-1, width).split(rows) for tensor in (live, saved))
     for live_block, saved_block in zip(*blocks, strict=True):
-        yield live_block, saved_block.to(live.device)
+        yield live_block.to(device), saved_block.to(device)

@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import psutil
 import torch
@@ -60,6 +60,9 @@ class CpuBackend(TorchBackend):
                 meter.peak_bytes = max(meter.peak_bytes, in_use)
             elif event.name() == PEAK_MARKER:
                 meter.peak_bytes = in_use
+
+    def limit_memory(self, limit_bytes: int) -> AbstractContextManager[None]:
+        return nullcontext()  # the CPU allocator has no limit
 
     def release_memory(self) -> int:
         gc.collect()

@@ -66,6 +66,17 @@ class CudaBackend(TorchBackend):
         yield meter
         meter.peak_bytes = torch.cuda.max_memory_allocated() - before
 
+    @contextmanager
+    def limit_memory(self, limit_bytes: int) -> Iterator[None]:
+        torch.cuda.empty_cache()  # cached blocks would be served past the limit
+        # The reference leaves small tensors in large segments, whose rest is no one's use.
+        limit_bytes += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / self.device.memory_bytes))
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
     def release_memory(self) -> int:
         gc.collect()
         torch.cuda.empty_cache()

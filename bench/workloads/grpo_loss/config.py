@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from omegaconf import MISSING
 
+from bench.backends.torch import TORCH_DEVICES
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_choice, require_positive, require_range
 from bench.core.point import DTYPE_BYTES, Point
-from bench.core.workload import Problem, Work, Workload
+from bench.core.workload import Inputs, Problem, Work, Workload
 
 
 @dataclass
@@ -67,7 +68,14 @@ class GrpoLoss(Workload):
     def build(self, point: Point, device: Device) -> Problem:
         from bench.workloads.grpo_loss.problem import GrpoProblem
 
-        return GrpoProblem(point, "cuda" if device.kind == "gpu" else "cpu")
+        return GrpoProblem(point, TORCH_DEVICES[device.kind])
+
+    def build_inputs(self, point: Point, device: Device) -> Inputs:
+        from bench.workloads.grpo_loss.calls import GrpoCalls
+        from bench.workloads.grpo_loss.inputs import make_batch, make_objective
+
+        batch, _ = make_batch(point, TORCH_DEVICES[device.kind], exact=False)
+        return GrpoCalls(batch, make_objective(point))
 
     def prompt_length(self, point: Point) -> int:
         assert point.seq_len

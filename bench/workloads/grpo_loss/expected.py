@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from bench.backends.torch.compare import find_defect, relative_errors
+from bench.backends.torch.compare import deviations, named_errors
 from bench.core.check import ERROR_FLOORS, Deviation, error_bound
 from bench.workloads.grpo_loss.objective import Batch, Objective
 from bench.workloads.grpo_loss.reference import Solution, chunked_logps, solve
@@ -16,6 +17,7 @@ LOSS_SIGMAS = 5
 
 class Expected:
     def __init__(self, batch: Batch, objective: Objective, logps: Tensor, dtype: str) -> None:
+        self._device = batch.weight.device
         exact = solve(batch, objective, logps, torch.float32)
         self._values = {name: value.cpu() for name, value in _outputs_of(exact).items()}
         # Rows' losses of opposite sign can cancel; their errors do not shrink with that.
@@ -36,24 +38,16 @@ class Expected:
                 self._bounds[key] = error_bound(error, floor)
 
     def check(self, outputs: Mapping[str, object]) -> dict[str, Deviation]:
-        deviations: dict[str, Deviation] = {}
+        checked: dict[str, Deviation] = {}
         for name, expected in self._values.items():
-            value = outputs[name]
-            defect = find_defect(value, expected.shape)
-            if defect is None:
-                assert isinstance(value, Tensor)
-                errors = self._errors(name, value)
-                if math.isfinite(errors[name]):
-                    deviations |= {key: Deviation(errors[key], self._bounds[key]) for key in errors}
-                    continue
-            deviations[name] = Deviation(None, self._bounds[name], defect or "has NaN or infinity")
-        return deviations
+            errors = partial(self._errors, name)
+            checked |= deviations(name, outputs[name], expected.shape, errors, self._bounds)
+        return checked
 
     def _errors(self, name: str, value: Tensor) -> dict[str, float]:
         if name == "loss":
             return {name: abs(value.item() - self._values[name].item()) / self._loss_scale}
-        whole, worst_row = relative_errors(value, self._values[name])
-        return {name: whole, f"{name}_row": worst_row}
+        return named_errors(name, value, self._values[name], self._device)
 
 
 def _outputs_of(solution: Solution) -> dict[str, Tensor]:

@@ -35,8 +35,10 @@ def make_objective(point: Point) -> Objective:
     )
 
 
-def make_batch(point: Point, device: str, draw: int = 0) -> tuple[Batch, Tensor]:
-    """A batch and its fp32 log-probs. Another `draw` keeps the mask and changes all else."""
+def make_batch(
+    point: Point, device: str, draw: int = 0, exact: bool = True
+) -> tuple[Batch, Tensor]:
+    """A batch and its log-probs, from fp32 if `exact`. Another `draw` keeps only the mask."""
     assert point.batch_size and point.seq_len and point.dtype and point.seed is not None
     settings: GrpoLoss = point.workload
     hidden_size, vocab_size = point.model.hidden_size, point.model.vocab_size
@@ -63,7 +65,7 @@ def make_batch(point: Point, device: str, draw: int = 0) -> tuple[Batch, Tensor]
         ref_logps=filler,
         drop_masked=settings.drop_masked,
     )
-    logps = chunked_logps(batch, settings.temperature, torch.float32)
+    logps = chunked_logps(batch, settings.temperature, torch.float32 if exact else dtype)
     old_logps = logps - _log_ratios(settings, batch, generator)
     ref_logps = logps + normal(*grid, std=REFERENCE_NOISE)
     old_logps, ref_logps = (torch.where(mask, values, filler) for values in (old_logps, ref_logps))

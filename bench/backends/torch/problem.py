@@ -1,0 +1,97 @@
+"""A ready `Problem` for workloads whose implementations map tensors to tensors."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.backends.torch import TORCH_DEVICES
+from bench.backends.torch.common import DTYPES
+from bench.backends.torch.compare import Snapshot, deviations, exact_fp32, named_errors
+from bench.core.backend import Device
+from bench.core.check import ERROR_FLOORS, Deviation, error_bound
+from bench.core.point import Point
+
+
+class TensorProblem:
+    """`make_inputs()` gives the arguments by name, and `plain` is what all must compute.
+
+    `make_inputs` runs seeded, on the device; its floating tensors are cast to the point's dtype.
+    `plain` runs in fp32 for the reference, and in that dtype for the bound. It returns a tensor
+    or a dict of them.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        device: Device,
+        make_inputs: Callable[[], Mapping[str, Tensor]],
+        plain: Callable[..., Any],
+    ) -> None:
+        self._make_inputs, self._plain = make_inputs, plain
+        self._seed, self._dtype = point.seed or 0, point.dtype or "fp32"
+        self._device = torch.device(TORCH_DEVICES[device.kind])
+        self._inputs = self._draw(0)
+        self._remember()
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._inputs.values())
+
+    def setup_arguments(self) -> tuple[Tensor, ...]:
+        return tuple(self._inputs.values())
+
+    def prepare(self, implementation: Callable[..., Any]) -> Callable[[], Any]:
+        return partial(implementation, *self._inputs.values())
+
+    def check(self, outputs: Any) -> dict[str, Deviation]:
+        found = _by_name(outputs)
+        checked: dict[str, Deviation] = {}
+        for name, expected in self._expected.items():
+            errors = partial(named_errors, name, reference=expected, device=self._device)
+            checked |= deviations(name, found.get(name), expected.shape, errors, self._bounds)
+        return checked
+
+    def restore_inputs(self) -> list[str]:
+        return self._snapshot.restore()
+
+    def change_inputs(self) -> None:
+        for name, tensor in self._draw(1).items():
+            self._inputs[name].data.copy_(tensor)
+        self._remember()
+
+    def yardsticks(self) -> dict[str, Callable[[], Any]]:
+        return {}
+
+    def _draw(self, draw: int) -> dict[str, Tensor]:
+        torch.manual_seed(2 * self._seed + draw)
+        with self._device:
+            return _cast(self._make_inputs(), DTYPES[self._dtype])
+
+    def _remember(self) -> None:
+        self._snapshot = Snapshot(self._inputs)
+        with exact_fp32():
+            self._expected = self._solve(torch.float32)
+            plain = self._solve(DTYPES[self._dtype])
+        self._bounds = {
+            key: error_bound(error, ERROR_FLOORS[self._dtype])
+            for name, expected in self._expected.items()
+            for key, error in named_errors(name, plain[name], expected, self._device).items()
+        }
+
+    def _solve(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        outputs = _by_name(self._plain(*_cast(self._inputs, dtype).values()))
+        return {name: value.detach().to("cpu", copy=True) for name, value in outputs.items()}
+
+
+def _cast(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _by_name(outputs: Any) -> Mapping[str, Any]:
+    return outputs if isinstance(outputs, Mapping) else {"output": outputs}

@@ -1,0 +1,47 @@
+"""How an implementation is called on a batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.core.phases import phase
+from bench.workloads.grpo_loss.objective import Batch, Loss, Objective
+
+
+class GrpoCalls:
+    def __init__(self, batch: Batch, objective: Objective) -> None:
+        self.batch, self.objective = batch, objective
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self.batch).items() if torch.is_tensor(value)}
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def setup_arguments(self) -> tuple[Batch, Objective]:
+        return self._with_new_leaves(), self.objective
+
+    def prepare(self, implementation: Loss) -> Callable[[], dict[str, Any]]:
+        return partial(self._call, implementation, self._with_new_leaves())
+
+    def _call(self, implementation: Loss, batch: Batch) -> dict[str, Any]:
+        with phase("forward"):
+            loss = implementation(batch, self.objective)
+        # Anything else has no gradients, and the check says so.
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            if loss.requires_grad:
+                with phase("backward"):
+                    loss.backward()
+            loss = loss.detach().reshape(())
+        return {"loss": loss, "grad_hidden": batch.hidden.grad, "grad_weight": batch.weight.grad}
+
+    def _with_new_leaves(self) -> Batch:
+        """The same memory, with no gradient or hook left from an earlier call."""
+        hidden, weight = self.batch.hidden.detach(), self.batch.weight.detach()
+        return replace(self.batch, hidden=hidden.requires_grad_(), weight=weight.requires_grad_())
