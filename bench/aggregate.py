@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.core.command import parse_arguments, run_command
+from bench.core.command import parse_arguments, run_command, warn
 from bench.core.errors import InputError, require_choice
 from bench.core.files import write_atomically
 from bench.core.result import RESULT_FILE
@@ -12,7 +12,6 @@ from bench.report.formats import FORMATS
 from bench.report.load import load_results
 from bench.report.rows import build_report
 from bench.report.table import show_table
-from bench.report.text import printable
 
 SUFFIX_FORMATS = {".md": "markdown", ".csv": "csv", ".json": "json"}
 
@@ -34,7 +33,7 @@ def main(argv: list[str]) -> int:
     if output and (output.name == RESULT_FILE or output in arguments.folders):
         raise InputError(f"--output {output}: is where a result is kept; choose another name")
 
-    report = build_report(load_results(arguments.folders, _warn))
+    report = build_report(load_results(arguments.folders, warn))
     if output:
         _write(output, FORMATS[name](report))
     elif name == "table":
@@ -42,10 +41,6 @@ def main(argv: list[str]) -> int:
     else:
         sys.stdout.write(FORMATS[name](report))
     return 0
-
-
-def _warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def _write(output: Path, text: str) -> None:

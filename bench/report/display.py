@@ -36,7 +36,7 @@ def row_name(report: Report, row: dict[str, Any]) -> str:
     return " ".join([name, *details])
 
 
-def figures(report: Report, row: dict[str, Any]) -> dict[str, str]:
+def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, str]:
     """By heading, whose first word is the quantity and the rest its unit."""
 
     def cell(column: str, spell: Callable[[float], str] = "{:.2f}".format) -> str:
@@ -44,13 +44,16 @@ def figures(report: Report, row: dict[str, Any]) -> dict[str, str]:
 
     low, high = cell("ci_low_ms", figure), cell("ci_high_ms", figure)
     ratios = [column for column in report.metric_columns if column.endswith("_ratio")]
+    axis = contest.setting["find_max"]
+    largest = cell(axis, str) if row.get("status") == "ok" else ""
     return {
+        **({f"max {axis}": largest} if axis else {}),
         "median ms": cell("median_ms", figure),
         "interval 95%": low and f"{low}-{high}",
         "n": cell("samples", str),
         "peak GiB": cell("peak_memory_gib"),
         "extra GiB": cell("extra_memory_gib"),
-        "speedup": cell("speedup"),
+        **({} if axis else {"speedup": cell("speedup")}),
         **{column.replace("_ratio", " ratio"): cell(column) for column in ["floor_ratio", *ratios]},
     }
 
@@ -61,18 +64,23 @@ def flags_of(row: dict[str, Any]) -> list[str]:
 
 def ties_winner(contest: Contest, row: dict[str, Any]) -> bool:
     """Whether the intervals overlap, so that the order is not settled."""
+    if (axis := contest.setting["find_max"]) and row[axis] != contest.rows[0][axis]:
+        return False
     low, high = row.get("ci_low_ms"), contest.rows[0].get("ci_high_ms")
     return row["status"] == "ok" and not row["winner"] and bool(low and high and low <= high)
 
 
 def footnotes(report: Report) -> list[str]:
-    baselines = ", ".join(dict.fromkeys(contest.baseline for contest in report.contests))
+    timed = [contest for contest in report.contests if not contest.setting["find_max"]]
+    baselines = ", ".join(dict.fromkeys(contest.baseline for contest in timed))
     stacks: dict[str, dict[str, None]] = {}
     for contest in report.contests:
         versions = (f"{name} {version}" for name, version in contest.versions.items())
         stacks.setdefault(contest.setting["device"], {}).update(dict.fromkeys(versions))
     return [
-        f"speedup: over {baselines}. floor ratio: time over the device's limit for this work. "
+        f"speedup: over {baselines}. "
+        * bool(timed)
+        + "floor ratio: time over the device's limit for this work. "
         "extra: memory beyond the inputs and outputs.",
         *(f"{device}: {', '.join(versions)}." for device, versions in stacks.items()),
     ]

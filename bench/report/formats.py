@@ -20,7 +20,7 @@ def as_markdown(report: Report) -> str:
             notes = [row["reason"], *display.flags_of(row)]
             if display.ties_winner(contest, row):
                 notes.append("overlaps the winner")
-            figures = display.figures(report, row)
+            figures = display.figures(report, contest, row)
             cells.append(
                 {
                     "implementation": f"**{name}** (winner)" if row["winner"] else name,

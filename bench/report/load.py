@@ -19,12 +19,7 @@ MAX_FILE_BYTES = 256 * 2**20
 def load_results(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Result]:
     """Every readable result under these folders, once each; `warn` hears of the others."""
     results: dict[str, Result] = {}
-    for file in _find(paths):
-        try:
-            result = read_result(file)
-        except InputError as error:
-            warn(f"{file}: skipped: {error}")
-            continue
+    for _, result in each_result(paths, warn):
         # A copy taken in mid-run has fewer rows than its original.
         known = results.setdefault(result.id, result)
         if len(result.implementations) > len(known.implementations):
@@ -32,6 +27,18 @@ def load_results(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Res
     if not results:
         raise InputError(f"{', '.join(map(str, paths))}: no readable {RESULT_FILE} found")
     return list(results.values())
+
+
+def each_result(
+    paths: Sequence[Path], warn: Callable[[str], None]
+) -> Iterator[tuple[Path, Result]]:
+    for file in _find(paths):
+        try:
+            result = read_result(file)
+        except InputError as error:
+            warn(f"{file}: skipped: {error}")
+        else:
+            yield file, result
 
 
 def read_result(file: Path) -> Result:

@@ -1,14 +1,14 @@
 """Results as rows: one implementation at one point on one kind of device."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from bench.core.point import distinguishing_keys, override_key
-from bench.core.result import Result, Status
+from bench.core.point import OPTIONAL_KEYS, as_asked, distinguishing_keys, override_key
+from bench.core.result import Outcome, Result, Status
 from bench.report.pool import Run, deciding_runs, measurements, metrics
 
 COLUMNS = (
@@ -23,7 +23,7 @@ class Contest:
     """Rows that are ranked against each other: one point, device and set of framework versions."""
 
     setting: dict[str, Any]  # the point, the device and those versions
-    rows: list[dict[str, Any]]  # the fastest first; None where nothing was measured
+    rows: list[dict[str, Any]]  # the winner first; None where nothing was measured
     baseline: str
     typed_keys: list[str]  # those of the point that a command line set
     versions: dict[str, str]  # of all the libraries that ran
@@ -61,10 +61,13 @@ def build_report(results: Iterable[Result]) -> Report:
             name, measured, entry = runs[-1].outcome.name, metrics(runs), _entry(runs[-1])
             metric_columns |= measured
             entries.setdefault(name, []).append(entry)
-            rows.append(measured | entry | setting | {"implementation": name} | measurements(runs))
+            row = measured | entry | setting | _size_found(runs[-1].result)
+            rows.append(row | {"implementation": name} | measurements(runs))
         contests.append(_contest(group[-1], setting, pools, rows))
     contests.sort(key=_order)
-    differing = distinguishing_keys([contest.setting for contest in contests])
+    settings = [contest.setting for contest in contests]
+    in_use = [key for key in OPTIONAL_KEYS if any(setting[key] for setting in settings)]
+    differing = dict.fromkeys([*distinguishing_keys(settings), *in_use])
     return Report(
         contests,
         list(metric_columns),
@@ -78,20 +81,39 @@ def _differing(entries: Sequence[dict[str, Any]]) -> list[str]:
     return [column for column in columns if len({_key(e.get(column)) for e in entries}) > 1]
 
 
+def replicate_key(
+    point: Mapping[str, Any], device: Mapping[str, Any], outcome: Outcome, cold_l2: bool
+) -> str:
+    """Equal for runs that answer the same question in the same way."""
+    return _key([_setting_of(point, device), outcome.name, _entry_of(outcome, cold_l2)])
+
+
 def _setting(result: Result) -> dict[str, Any]:
-    device = result.provenance["device"]
+    return _setting_of(result.point, result.provenance["device"])
+
+
+def _setting_of(point: Mapping[str, Any], device: Mapping[str, Any]) -> dict[str, Any]:
     versions = {f"versions.{name}": version for name, version in device["versions"].items()}
-    return {**result.point, "device": device["name"], **versions}
+    return {**as_asked(point), "device": device["name"], **versions}
+
+
+def _size_found(result: Result) -> dict[str, int]:
+    """By `find_max`, where each row of a contest has its own."""
+    axis = result.point.get("find_max")
+    return {axis: int(result.point[axis])} if axis else {}
 
 
 def _entry(run: Run) -> dict[str, Any]:
+    return _entry_of(run.outcome, run.result.config["measure"]["cold_l2"])
+
+
+def _entry_of(outcome: Outcome, cold_l2: bool) -> dict[str, Any]:
     """All that must agree, within a contest, for runs to be replicates."""
-    outcome = run.outcome
     return {
         **{f"entry.{name}": value for name, value in outcome.entry.items()},
         **{f"versions.{name}": version for name, version in outcome.versions.items()},
         "code": outcome.code,
-        "measure.cold_l2": run.result.config["measure"]["cold_l2"],
+        "measure.cold_l2": cold_l2,
     }
 
 
@@ -101,7 +123,7 @@ def _pools(results: Sequence[Result]) -> list[list[Run]]:
         for outcome in result.implementations.values():
             run = Run(result, outcome)
             replicates.setdefault((outcome.name, _key(_entry(run))), []).append(run)
-    pools = [deciding_runs(runs) for runs in replicates.values()]
+    pools = [pool for runs in replicates.values() for pool in _by_size(deciding_runs(runs))]
     # Once a library is installed, the row that said it was missing has no more to say.
     outcomes = [runs[-1].outcome for runs in pools]
     ran = {outcome.name for outcome in outcomes if outcome.status != Status.UNAVAILABLE}
@@ -112,11 +134,18 @@ def _pools(results: Sequence[Result]) -> list[list[Run]]:
     ]
 
 
+def _by_size(runs: Sequence[Run]) -> list[list[Run]]:
+    pools: dict[str, list[Run]] = {}
+    for run in runs:
+        pools.setdefault(_key(_size_found(run.result)), []).append(run)
+    return list(pools.values())
+
+
 def _contest(
     latest: Result, setting: dict[str, Any], pools: Sequence[list[Run]], rows: list[dict[str, Any]]
 ) -> Contest:
     """Ranks `rows`, one for each of `pools`."""
-    baseline = latest.config["workload"]["baseline"]
+    baseline, axis = latest.config["workload"]["baseline"], setting["find_max"]
     versions = dict(latest.provenance["device"]["versions"])
     for runs in pools:
         if runs[-1].outcome.status != Status.UNAVAILABLE:
@@ -125,16 +154,20 @@ def _contest(
     ranked = [(row, runs) for row, runs in zip(rows, pools, strict=True) if row["status"] == "ok"]
     baselines = [(row, runs) for row, runs in ranked if row["implementation"] == baseline]
     for row, runs in ranked:
-        if baselines:
+        if baselines and not axis:
             # Among several baselines: the one that ran beside this row, or else the newest.
             ids = {run.result.id for run in runs}
             beside = [found for found, others in baselines if ids & {o.result.id for o in others}]
             row["speedup"] = (beside or [baselines[-1][0]])[-1]["median_ms"] / row["median_ms"]
-    rows.sort(key=lambda row: (0, row["median_ms"]) if row["status"] == "ok" else (1, 0))
+    rows.sort(key=lambda row: _rank(row, axis))
     for row in rows:
         row["winner"] = row is rows[0] and row["status"] == "ok"
     typed = set(map(override_key, latest.provenance["overrides"]))
     return Contest(setting, rows, baseline, [key for key in setting if key in typed], versions)
+
+
+def _rank(row: dict[str, Any], axis: str | None) -> tuple[float, ...]:
+    return (0, -row[axis] if axis else 0, row["median_ms"]) if row["status"] == "ok" else (1,)
 
 
 def _order(contest: Contest) -> list[tuple[float, str]]:

@@ -9,9 +9,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from bench.core.errors import printable
 from bench.report import display
 from bench.report.rows import Contest, Report
-from bench.report.text import printable
 
 WIDTH = 100
 STATUS_STYLES = {"ok": "", "unavailable": "dim", "oom": "yellow"}
@@ -44,6 +44,10 @@ def _print(report: Report, console: Console) -> None:
         console.line()
 
     notes = ["* the fastest that passed the check; ~ its interval overlaps the fastest's."]
+    if any(contest.setting["find_max"] for contest in report.contests):
+        notes.append(
+            "With find_max, the largest size ranks first, and the figures are at that size."
+        )
     for flag, letter in letters.items():
         notes.append(f"({letter}) {flag}: {display.FLAG_MEANINGS.get(flag, 'see the result')}.")
     for note in notes + display.footnotes(report):
@@ -55,7 +59,7 @@ def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:
     table.add_column("", width=1)
     table.add_column("implementation", overflow="fold")
     table.add_column("status", no_wrap=True)
-    for heading in display.figures(report, {}):
+    for heading in display.figures(report, contest, {}):
         table.add_column(Text(printable(heading).replace(" ", "\n")), justify="right", no_wrap=True)
     for row in contest.rows:
         marks = ",".join(letters[flag] for flag in display.flags_of(row))
@@ -63,7 +67,7 @@ def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:
             "*" if row["winner"] else "~" if display.ties_winner(contest, row) else "",
             _text(display.row_name(report, row)),
             row["status"] + f" ({marks})" * bool(marks),
-            *display.figures(report, row).values(),
+            *display.figures(report, contest, row).values(),
             style="bold green" if row["winner"] else STATUS_STYLES.get(row["status"], "red"),
         )
     return table

@@ -3,7 +3,8 @@
 import math
 import re
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+from bench.core.errors import printable
+
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 SIGNIFICANT_DIGITS = 4
 
@@ -12,11 +13,6 @@ def figure(value: float) -> str:
     """Four significant digits, and never an exponent."""
     whole_digits = math.floor(math.log10(value)) + 1 if value > 0 else 1
     return f"{value:.{max(0, SIGNIFICANT_DIGITS - whole_digits)}f}"
-
-
-def printable(text: str) -> str:
-    """One line, with no terminal escapes."""
-    return _CONTROL.sub(" ", text)
 
 
 def markdown_text(text: str) -> str:
