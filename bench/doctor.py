@@ -9,7 +9,7 @@ from bench.core.point import Point
 from bench.run.compose import compose_config, composing, group_options, to_point
 from bench.run.entries import select_entries
 from bench.run.probe import find_obstacles
-from bench.run.survey import survey
+from bench.run.survey import Question, survey
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
 def _examine(point: Point) -> bool:
     workload = point.workload
     try:
-        found = survey(point)
+        found = survey(Question.of(point), None)
     except InputError as error:
         print(f"{workload.name}: cannot run: {error}")
         return False

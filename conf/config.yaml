@@ -1,4 +1,5 @@
-# Later wins: the workload (which brings its model), the model preset, the command line.
+# Later wins: the workload (which brings its model), the model preset, the sweep file,
+# the command line.
 defaults:
   - point_schema
   - hardware: auto
@@ -11,6 +12,8 @@ defaults:
 only: null          # [a,b]: the implementations to run, off-by-default ones included
 output_dir: outputs
 timeout_s: 600      # the limit on any one call, compilation included
+find_max: null      # seq_len or batch_size: search for the largest that runs
+resume: false       # skip what output_dir already holds
 dry_run: false      # list the points and stop
 profile: false      # write a trace of one call of each implementation
 
@@ -31,16 +34,27 @@ hydra:
 
       Groups
       $APP_CONFIG_GROUPS
+      Sweeps
+      ${sweep_names:}
+
       Keys
+      sweep=NAME, sweep=PATH             a sweep file; other overrides win over it
       seq_len, batch_size, dtype, seed   the common axes
       only=[a,b]                         the implementations to run
       output_dir, timeout_s              where results go; the limit on one call
+      resume=true                        skip what has finished
+      find_max=seq_len                   the largest size that runs; or batch_size
+      hardware.memory_limit_gib          treat the device as this small
+      hardware.devices=[0,1]             spread the points over these GPUs
+      hydra/launcher=slurm               one Slurm job for each point
       dry_run, profile                   list the points; write traces
       workload.*, model.*, measure.*     see them all with --cfg job
 
       Examples
       rlsweep workload=grpo_loss model=tiny
       rlsweep workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
+      rlsweep sweep=grpo_seq_len resume=true
+      rlsweep model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
       rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick
       rlsweep '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
       python -m bench.aggregate outputs/ --format markdown

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from bench import aggregate
 from bench.run import cli
+from bench.run.processes import start_server
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -44,6 +45,8 @@ class Launched:
 @pytest.fixture
 def launch(tmp_path, monkeypatch, capsys):
     """The real command, in this process so that the workers' parent starts only once."""
+
+    start_server("bench.backends.torch")
 
     def run(*arguments, hardware="cpu"):
         folder = tmp_path / "outputs"

@@ -1,14 +1,16 @@
 """From Hydra overrides to a validated point, or one line on what is wrong with them."""
 
-import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 from hydra import compose, initialize_config_dir
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
@@ -16,15 +18,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from bench.core.errors import InputError, first_line, suggest
+from bench.core.errors import InputError, describe, first_line, suggest
+from bench.core.files import shipped_folder
 from bench.core.point import Point, override_key
 from bench.core.workload import Workload
+from bench.run.hub import model_name, model_shape
+from bench.sweep.file import named_sweeps
 
 T = TypeVar("T")
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the folder inside the package, and a checkout beside it.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+CONF_DIR = shipped_folder("conf")
 CONFIG_NAME = "config"
 HYDRA_VERSION = "1.3"
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError)
@@ -36,14 +39,27 @@ def _if_tiny(small: object, full: object, *, _root_: DictConfig) -> object:
 
 ConfigStore.instance().store(name="point_schema", node=Point)
 OmegaConf.register_new_resolver("if_tiny", _if_tiny, replace=True)
+OmegaConf.register_new_resolver("hub_name", model_name, replace=True)
+OmegaConf.register_new_resolver("hub_shape", model_shape, replace=True)
+OmegaConf.register_new_resolver("sweep_names", lambda: ", ".join(named_sweeps()), replace=True)
+
+
+def allow_imports_from(config_dir: Path | None) -> None:
+    for folder in map(str, filter(None, (Path.cwd(), config_dir))):
+        if folder not in sys.path:
+            sys.path.append(folder)  # last, so that a user's files shadow no library
 
 
 @contextmanager
-def composing() -> Iterator[None]:
+def composing(config_dir: Path | None = None) -> Iterator[None]:
     """Hydra's context for the functions below."""
-    if (folder := os.getcwd()) not in sys.path:  # noqa: PTH109
-        sys.path.append(folder)  # last, so that a user's files shadow no library
-    with initialize_config_dir(str(CONF_DIR), version_base=HYDRA_VERSION):
+    allow_imports_from(config_dir)
+    with initialize_config_dir(str(CONF_DIR), "rlsweep", HYDRA_VERSION):
+        if config_dir:  # what `hydra.main` does for --config-dir
+            loader: Any = GlobalHydra.instance().config_loader()
+            search_path = loader.get_search_path()
+            search_path.prepend("command-line", f"file://{config_dir}", SearchPathQuery("schema"))
+            loader.repository.initialize_sources(search_path)
         yield
 
 
@@ -56,6 +72,8 @@ def compose_config(overrides: Sequence[str], with_hydra: bool = False) -> DictCo
         return compose(CONFIG_NAME, list(overrides), return_hydra_config=with_hydra)
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if "submitit" in option:
+            raise InputError(f"{group}: Slurm needs: pip install hydra-submitit-launcher") from None
         advice = suggest(option, error.options or group_options(group))
         raise InputError(f"{group}={option}: unknown option; {advice}") from None
     except _CONFIG_ERRORS as error:
@@ -67,14 +85,47 @@ def to_point(config: DictConfig) -> Point:
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {first_line(error)}") from None
+        raise explain_value(error) from None
     point = _validated(Point, values, "")
-    point.workload = _validated(_workload_class(point.workload), point.workload, "workload.")
-    point.validate()
-    _require_backend(point.workload.backend)
+    point.workload = _validated(workload_class(point.workload), point.workload, "workload.")
+    if point.model.id and not any(
+        OmegaConf.is_interpolation(config.model, k) for k in config.model
+    ):
+        raise InputError(f"model.id={point.model.id}: needs model=hf, not {point.model.name}")
+    require_valid(point)
     return point
 
 
+def explain_value(error: OmegaConfBaseException) -> InputError:
+    cause: BaseException | None = error
+    while cause := cause.__context__ if cause else None:  # a resolver's own words
+        if isinstance(cause, InputError):
+            return cause
+    return InputError(f"{error.full_key}: {first_line(error)}")
+
+
+def require_valid(point: Point) -> None:
+    with blaming_workload(point):
+        point.validate()
+    _require_backend(point.workload.backend)
+
+
+@contextmanager
+def blaming_workload(point: Point) -> Iterator[None]:
+    """Around a workload's code in the launcher, which may be a user's."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(
+            f"workload={point.workload.name}: its {place.name}() raised {describe(error)} "
+            f"({place.filename}:{place.lineno})"
+        ) from None
+
+
+@cache
 def _require_backend(package: str) -> None:
     try:
         resolve_name(f"{package}.open_backend")
@@ -84,21 +135,20 @@ def _require_backend(package: str) -> None:
         ) from None
 
 
-def _workload_class(config: object) -> type[Workload]:
+def workload_class(config: object) -> type[Workload]:
     target = config.get("_target_") if isinstance(config, dict) else None
     try:
         found = resolve_name(str(target))  # Hydra's get_class would log several lines
-    except (AttributeError, ImportError, ValueError) as error:
-        raise InputError(f"workload._target_={target}: {error}") from None
+    except Exception as error:  # importing a user's module can raise anything
+        raise InputError(f"workload._target_={target}: {describe(error)}") from None
     if not (isinstance(found, type) and issubclass(found, Workload)):
         raise InputError(f"workload._target_={target}: is not a subclass of Workload")
     return found
 
 
 def _validated(schema: type[T], values: dict[str, Any], prefix: str) -> T:
-    structured = OmegaConf.structured(schema)
     try:
-        return cast(T, OmegaConf.to_object(OmegaConf.merge(structured, values)))
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
     except ConfigKeyError as error:
         key = f"{prefix}{error.full_key}"
         known = [name for name in _keys(values, prefix) if not f"{name}.".startswith(f"{key}.")]
@@ -126,8 +176,11 @@ def _explain(overrides: Sequence[str], error: Exception) -> str:
     override = ordered[count - 1]
     key = override_key(override)
     known = list(_keys(OmegaConf.to_container(config), ""))
+    if isinstance(cause, ConfigKeyError) and str(cause.full_key).startswith(f"{key}."):
+        return f"{cause.full_key}: unknown key; {_suggest_key(str(cause.full_key), known)}"
     if key in known or _selects_files(override) or override.startswith("+"):
-        return f"{override}: {reason}"
+        is_axis = override.startswith(f"{key}=[") and "List" in reason
+        return f"{override}: {reason}" + "; to sweep it, use grid, or -m and a,b" * is_axis
     if key.startswith("workload.implementations.") and "_target_" in override:
         return f"{key}: is a new implementation; put + before it"
     if key.startswith("workload.implementations.") and key.split(".")[3:4] == ["variants"]:

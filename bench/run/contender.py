@@ -1,6 +1,7 @@
 """An implementation brought to life in a worker, and the status that its exceptions earn."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -8,6 +9,7 @@ from hydra.utils import get_object, instantiate
 
 from bench.core.backend import Backend
 from bench.core.errors import Unavailable, describe, first_line
+from bench.core.point import HardwareConfig
 from bench.core.result import Status
 from bench.run.entries import Entry
 
@@ -27,6 +29,19 @@ class Contender:
         """Runs `setup`, `reset` or `close`, where the implementation has it."""
         if method := getattr(self.function, name, None):
             method(*arguments)
+
+
+def limiting_memory(backend: Backend, hardware: HardwareConfig) -> AbstractContextManager[None]:
+    limit = hardware.memory_limit_bytes
+    return nullcontext() if limit is None else backend.limit_memory(limit)
+
+
+def require_within_limit(peak_bytes: int, hardware: HardwareConfig) -> None:
+    if hardware.memory_limit_bytes is not None and peak_bytes > hardware.memory_limit_bytes:
+        raise MemoryError(
+            f"its peak of {peak_bytes / 2**30:.3g} GiB is past "
+            f"hardware.memory_limit_gib={hardware.memory_limit_gib:g}"
+        )
 
 
 def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Status, str]:

@@ -43,7 +43,7 @@ class Entry:
 
     def versions(self) -> dict[str, str]:
         """Of the required libraries that are installed."""
-        names = (Requirement(text).name for text in self.requires)
+        names = (_parsed(text).name for text in self.requires)
         return {name: version for name in names if (version := _installed_version(name))}
 
     def install_line(self) -> str:
@@ -56,7 +56,7 @@ class Entry:
             hardware = HARDWARE_OF_DEVICE[str(self.device)]
             obstacles.append(f"needs a {str(self.device).upper()} (hardware={hardware})")
         installed = self.versions()
-        for requirement in map(Requirement, self.requires):
+        for requirement in map(_parsed, self.requires):
             version = installed.get(requirement.name)
             if version is None or not requirement.specifier.contains(version, prereleases=True):
                 found = f"{version} is unsuitable" if version else "is not installed"
@@ -131,6 +131,9 @@ def _require_module(key: str, entry: Entry) -> None:
             f"{key}._target_={target}: no module {entry.top_module} is installed "
             "or in the current folder"
         )
+
+
+_parsed = cache(Requirement)
 
 
 @cache  # each look-up scans the path, and every point asks

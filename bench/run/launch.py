@@ -1,140 +1,116 @@
-"""One launch: its estimate, its points in turn, and its closing table and exit code."""
+"""One launch: what is left to do, running it here or through Slurm, and how it ends."""
 
 import shlex
-import uuid
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict
-from datetime import UTC, datetime
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from rich.console import Console
-
-from bench.core.command import EXIT_FAILED
-from bench.core.result import FAILURES, Outcome, Result, Status
-from bench.report.rows import build_report
-from bench.report.table import show_table
+from bench.core.command import EXIT_FAILED, exit_code_of
+from bench.core.errors import InputError
+from bench.core.point import override_key
 from bench.run import store
-from bench.run.entries import Entry
-from bench.run.messages import Checked, Finished, Job, Step
-from bench.run.plan import Planned, label_points
-from bench.run.progress import Progress, duration
-from bench.run.provenance import source_digest
-from bench.run.supervisor import Supervisor
-from bench.run.task import Task, fit_to_device
-
-LONG_LAUNCH_S = 300
+from bench.run.agenda import Agenda, make_agenda, whole_agenda
+from bench.run.lanes import open_lanes, select_gpus
+from bench.run.multirun import LocalJobs, calling_back, master_config, uses_slurm
+from bench.run.plan import Planned
+from bench.run.progress import Progress, say
+from bench.run.provenance import launch_provenance, program_words
+from bench.run.resume import History
+from bench.run.runner import Runner
+from bench.run.summary import summarise
+from bench.run.survey import Question, Survey, survey
 
 
 class Launch:
-    def __init__(self, plan: Sequence[Planned], provenance: dict[str, Any]) -> None:
-        """Raises InputError if the output folder or the hardware cannot be used."""
-        output_dir = store.require_writable(plan[0].point.output_dir)
-        self._plan, self._provenance = plan, provenance
-        self._tasks = [fit_to_device(planned) for planned in plan]
-        self._labels = label_points([task.point for task in self._tasks])
-        self._results: dict[Path, Result] = {}
-        self._console = Console(highlight=False)
-        runs = [task for task in self._tasks for _ in range(task.point.measure.replicates)]
-        self._total_s = sum(task.estimate_s for task in runs)
-        self.progress = Progress(self._console, self._total_s, len(runs))
-        self.folder = store.make_launch_folder(output_dir)
+    def __init__(
+        self, plan: Sequence[Planned], argv: Sequence[str], multirun: bool, config_dir: Path | None
+    ) -> None:
+        """Raises InputError if the output folder cannot be used. Needs `composing()`."""
+        self._plan, self._argv, self._config_dir = plan, argv, config_dir
+        self._multirun = multirun or len(plan) > 1
+        self._output_dir = store.require_writable(plan[0].point.output_dir)
+        self._folder = store.name_launch_folder(self._output_dir)
+        self._provenance = launch_provenance(argv)
+        self._agenda = Agenda()
+        self._unfinished: list[str] = []  # of Slurm's jobs
 
-    def announce(self, program: str) -> None:
-        devices = ", ".join(dict.fromkeys(task.survey.device.name for task in self._tasks))
-        count = len(self._tasks)
-        lines = [
-            f"{count} point{'s' * (count > 1)} on {devices}. "
-            f"Estimate: about {duration(self._total_s)}."
-        ]
-        if self._total_s > LONG_LAUNCH_S:
-            workload = shlex.quote(self._tasks[0].point.workload.name)
-            lines.append(f"Quicker: {program} workload={workload} model=tiny measure=quick")
-        for planned, task in zip(self._plan, self._tasks, strict=True):
-            if planned.point.dtype == "auto" and task.point.dtype != "bf16":
-                lines.append(
-                    f"dtype=auto is {task.point.dtype} here: this device has no bf16 GEMM, "
-                    "and dtype=bf16 would be many times slower."
-                )
-            elif not task.survey.has_fast_gemm and task.estimate_s > LONG_LAUNCH_S:
-                lines.append(f"This device has no {task.point.dtype} GEMM; dtype=fp32 is quicker.")
-            if task.single_call and task.runnable:
-                lines.append(
-                    "One call exceeds the time budget, so the checked call is the only sample; "
-                    "measure.samples=N takes more."
-                )
-        for line in dict.fromkeys(lines):
-            self.progress.say(line)
+    def run(self) -> int:
+        """Returns the exit code. Raises InputError if the hardware cannot be used."""
+        try:
+            if uses_slurm(self._plan[0].overrides):
+                self._run_on_slurm()
+            else:
+                self._run_here()
+        except KeyboardInterrupt as stop:
+            return self._stop("Interrupted; the finished rows are saved.", exit_code_of(stop))
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            cause = f"unable to write in {store.short_path(self._folder)}: {error}"
+            return self._stop(f"error: stopped, {cause}.", EXIT_FAILED)
+        if self._unfinished:
+            return self._stop("Some points did not finish.", EXIT_FAILED)
+        return summarise(self._folder, self._agenda.earlier, say)
 
-    def run_point(self, index: int) -> None:
-        task, label = self._tasks[index], self._labels[index]
-        replicates = task.point.measure.replicates
-        for replicate in range(1, replicates + 1):
-            run_label = label + f" run={replicate}" * (replicates > 1)
-            self.progress.begin(task, run_label)
-            folder = self.folder / store.safe_name(f"{len(self._results):03} {run_label}")
-            self._results[folder] = self._blank_result(task, self._plan[index].overrides)
-            self._run(task, folder)
+    def _run_here(self) -> None:
+        gpus = select_gpus(self._plan[0].point.hardware.devices)
+        agenda = self._agenda = make_agenda(self._plan, partial(_survey_all, gpus), self._history())
+        self._announce(f"{len(gpus)} x " * (len(gpus) > 1) + ", ".join(agenda.devices), len(gpus))
+        if not agenda.assignments:
+            return
+        self._folder.mkdir()
+        progress = Progress(agenda.estimate_s, agenda.runs, len(gpus))
+        runner = Runner(self._folder, self._provenance, progress)
+        config = master_config(self._plan[0].overrides, self._folder, self._multirun)
+        with calling_back(config) as callbacks, progress.showing(), open_lanes(gpus) as lanes:
+            jobs = LocalJobs(config, callbacks)
+            for assignment in agenda.assignments:
+                work = partial(lanes.run, partial(runner.run, assignment))
+                jobs.run(assignment.number, assignment.planned.overrides, work)
 
-    def summarise(self) -> int:
-        """Prints the table and the failures' logs, and returns the exit code."""
-        results = [result for result in self._results.values() if result.implementations]
-        if results:
-            self._console.line()
-            show_table(build_report(results))
-        statuses, failed = set(), False
-        for folder, result in self._results.items():
-            outcomes = result.implementations.values()
-            statuses |= {outcome.status for outcome in outcomes}
-            if failures := [outcome for outcome in outcomes if outcome.status in FAILURES]:
-                failed |= any(not outcome.known_issue for outcome in failures)
-                names = ", ".join(outcome.name for outcome in failures)
-                self.progress.say(f"Failed: {names}. Log: {_short(folder / store.LOG_FILE)}")
-        if statuses == {Status.UNAVAILABLE}:
-            failed = True
-            self.progress.say("Nothing could run here; python -m bench.doctor says what can.")
-        self.progress.say(f"Results: {_short(self.folder)}")
-        return EXIT_FAILED if failed else 0
+    def _run_on_slurm(self) -> None:
+        from bench.run.slurm import Cluster  # submitit is an extra
 
-    def _run(self, task: Task, folder: Path) -> None:
-        result = self._results[folder]
-        store.start_point_folder(folder, result)
+        cluster = Cluster(self._plan, self._folder, self._provenance, self._config_dir)
+        self._folder.mkdir()
+        history = self._history()
+        if history:
+            self._agenda = make_agenda(self._plan, cluster.survey, history)
+            self._agenda.estimate_s = None  # the queue decides
+        else:
+            self._agenda = whole_agenda(self._plan)
+        self._announce("Slurm", 1)
+        with calling_back(master_config(self._plan[0].overrides, self._folder)):
+            cluster.run(self._agenda.assignments, self._unfinished)
 
-        def observe(message: Step | Checked | Finished) -> None:
-            if isinstance(message, Finished):
-                result.implementations[message.outcome.name] = message.outcome
-                store.save_result(folder, result)
-            self.progress.observe(message)
+    def _history(self) -> History:
+        return History([self._output_dir] if self._plan[0].point.resume else [])
 
-        outcomes = {entry.name: _blank_outcome(entry) for entry in task.entries}
-        for name, (status, reason) in task.refusals.items():
-            outcomes[name].fail(status, reason)
-            observe(Finished(outcomes.pop(name)))
-        job = Job(task.point, task.runnable, outcomes, task.single_call, folder)
-        Supervisor(job, observe).run()
+    def _announce(self, where: str, lanes: int) -> None:
+        for line in self._agenda.announcement(where, lanes, shlex.join(program_words(self._argv))):
+            say(line)
 
-    def _blank_result(self, task: Task, overrides: list[str]) -> Result:
-        provenance = {
-            "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "device": asdict(task.survey.device),
-            "overrides": overrides,
-            **self._provenance,
-        }
-        return Result(
-            id=uuid.uuid4().hex,
-            point=task.point.identity(),
-            config=asdict(task.point),
-            provenance=provenance,
-            work=task.work,
-            ceilings=task.survey.ceilings,
-            floor_ms=task.floor_ms,
-        )
+    def _stop(self, cause: str, code: int) -> int:
+        with suppress(OSError):  # stdout may be a file on the disk that is full
+            if self._folder.exists():
+                summarise(self._folder, self._agenda.earlier, say)
+            for line in self._unfinished:
+                say(line)
+        words = [word for word in self._argv[1:] if override_key(word) != "resume"]
+        command = shlex.join([*program_words(self._argv), *words, "resume=true"])
+        with suppress(OSError):
+            print(f"{cause} To resume: {command}", file=sys.stderr)
+        return code
 
 
-def _blank_outcome(entry: Entry) -> Outcome:
-    code = source_digest(entry.top_module)
-    return Outcome(entry.name, entry.config, code, entry.versions(), entry.known_issue)
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def _survey_all(gpus: Sequence[str | None], question: Question) -> Survey:
+    first, *others = (survey(question, gpu) for gpu in gpus)
+    for gpu, other in zip(gpus[1:], others, strict=True):
+        if other.device.name != first.device.name:
+            raise InputError(
+                f"hardware.devices: GPU {gpus[0]} is {first.device.name} and GPU {gpu} is "
+                f"{other.device.name}; their points could not be compared, so launch on each kind"
+            )
+    return first

@@ -1,113 +1,177 @@
 """Every point of a launch, validated before the first one runs."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from bench.core.errors import InputError, first_line, require_choice
-from bench.core.point import Point, as_typed, distinguishing_keys
-from bench.run.compose import compose_config, composing, to_point
+from bench.core.command import warn
+from bench.core.errors import InputError, require_choice
+from bench.core.point import Point, as_asked, as_typed, distinguishing_keys, override_key
+from bench.run.compose import compose_config, composing
 from bench.run.entries import Entry, select_entries
+from bench.run.template import Templates, without_sizes
+from bench.sweep.block import MAX_POINTS, Block, Column
+from bench.sweep.file import find_sweep, read_sweep
+from bench.sweep.overrides import parse_override
+from bench.sweep.setting import Setting, error_at, is_for_hydra, locating
 
-MAX_POINTS = 100_000
-MAX_OVERRIDE_LENGTH = 100_000
-MAX_NESTING = 20
 _OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+_LAUNCH_KEYS = ("output_dir", "dry_run", "resume", "hardware.devices")
+_PLUGINS = ("launcher", "sweeper")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Planned:
     point: Point
     entries: list[Entry]
     overrides: list[str]
 
 
-def plan_points(overrides: Sequence[str], multirun: bool) -> list[Planned]:
-    """In the order in which Hydra's sweeper will run them."""
-    with composing():
-        parsed = [_parse(text) for text in overrides]
-        fixed = [str(found.input_line) for found in parsed if not found.is_sweep_override()]
-        hydra = compose_config(fixed, with_hydra=True).hydra
-        _require_basic_plugins(hydra)
-        if multirun or hydra.mode == RunMode.MULTIRUN:
-            params = hydra.sweeper.params or {}
-            parsed = [_parse(f"{key!s}={value}") for key, value in params.items()] + parsed
-        elif swept := [found.input_line for found in parsed if found.is_sweep_override()]:
+def plan_points(
+    overrides: Sequence[str], multirun: bool, config_dir: Path | None = None
+) -> list[Planned]:
+    """In the order in which they will run, each once."""
+    with composing(config_dir):
+        columns = [parse_override(text) for text in overrides]
+        typed = _layered([column for column in columns if column[0].key != "sweep"])
+        path = _sweep_file([column for column in columns if column[0].key == "sweep"])
+        blocks = read_sweep(path) if path else [Block()]
+        _require_bounded([block.overridden_by(typed) for block in blocks], path)
+        for line in _idle_exclusions(blocks):
+            warn(line)
+        blocks = [_with_ready_slurm(block.overridden_by(typed)) for block in blocks]
+
+        hydra = _hydra_config(blocks[0])
+        if multirun or path or hydra.mode == RunMode.MULTIRUN:
+            params = (hydra.sweeper.params or {}).items()
+            below = _layered([parse_override(f"{key!s}={value}") for key, value in params])
+            blocks = [below.overridden_by(block) for block in blocks]
+            _require_bounded(blocks, path)
+        elif swept := [t for t, column in zip(overrides, columns, strict=True) if column[1:]]:
             raise InputError(f"{swept[0]}: has several values; add -m to sweep, or list as [a,b]")
-        _require_bounded(parsed)
-        return [_plan_one(job) for job in BasicSweeper.split_arguments(parsed, None)[0]]
+        plan = list(_plan_blocks(blocks))
+    if not plan:
+        raise InputError(f"{path}: exclude leaves no point to run")
+    _require_one_launch(plan, path)
+    return plan
 
 
 def label_points(points: Sequence[Point]) -> list[str]:
     """The workload and the model, then the keys that tell these points apart."""
-    identities = [point.identity() for point in points]
-    keys = distinguishing_keys(identities)
+    keys = distinguishing_keys(as_asked(point.identity()) for point in points)
     return [
         " ".join(
             [identity["workload"], identity["model"]]
             + [f"{key}={as_typed(identity[key])}" for key in keys if key in identity]
         )
-        for identity in identities
+        for identity in (as_asked(point.identity()) for point in points)
     ]
 
 
-def _plan_one(overrides: list[str]) -> Planned:
-    point = to_point(compose_config(overrides))
-    workload = point.workload
-    entries = select_entries(workload.implementations, point.only)
-    if any(text.startswith("workload.baseline=") for text in overrides):
-        names = {*workload.implementations, *(entry.name for entry in entries)}
-        require_choice("workload.baseline", workload.baseline, names)
-    return Planned(point, entries, overrides)
+def _layered(columns: Sequence[Column]) -> Block:
+    return reduce(Block.overridden_by, (Block([[column]]) for column in columns), Block())
 
 
-def _parse(text: str) -> Override:
-    depths = itertools.accumulate((char in "[{(") - (char in ")}]") for char in text)
-    if len(text) > MAX_OVERRIDE_LENGTH or max(depths, default=0) > MAX_NESTING:
-        raise InputError(
-            f"{text[:40]}...: is longer than {MAX_OVERRIDE_LENGTH} characters "
-            f"or nested deeper than {MAX_NESTING}"
+def _sweep_file(columns: Sequence[Column]) -> Path | None:
+    if not columns:
+        return None
+    if columns[1:] or columns[0][1:] or isinstance(columns[0][0].value, list):
+        raise InputError("sweep: give one file; a file can hold several blocks under parts")
+    return None if columns[0][0].value is None else find_sweep(str(columns[0][0].value))
+
+
+def _idle_exclusions(blocks: Sequence[Block]) -> list[str]:
+    """An exclusion that the parts share need apply to only one of them."""
+    axes = [axis for block in blocks for axis in block.axes]
+    exclusions = {id(found): found for block in blocks for found in block.exclusions}
+    return list(Block(axes, list(exclusions.values())).idle_exclusions())
+
+
+def _require_bounded(blocks: Sequence[Block], path: Path | None) -> None:
+    for column in (column for block in blocks for axis in block.axes for column in axis):
+        key, origin = column[0].key, column[0].origin
+        if key in _OWN_FOLDERS:
+            raise error_at(origin, f"{key}: rlsweep names its own folders; use output_dir")
+        if len(column) > 1 and (key in _LAUNCH_KEYS or is_for_hydra(key)):
+            raise error_at(origin, f"{key}: cannot be swept; give it one value")
+    if sum(block.size for block in blocks) > MAX_POINTS:
+        swept = [axis[0][0].key for block in blocks for axis in block.axes if len(axis[0]) > 1]
+        raise error_at(
+            str(path or ""), f"{' x '.join(dict.fromkeys(swept))}: more than {MAX_POINTS} points"
         )
-    key, equals, value = text.partition("=")
-    if not value.strip() and (equals or not key.startswith("~")):
-        raise InputError(f"{text}: has no value; write KEY=VALUE with no spaces")
-    try:
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-        override = parser.parse_overrides([text])[0]
-    except HydraException as error:
-        raise InputError(f"{text}: cannot be parsed: {first_line(error)}") from None
-
-    key = override.key_or_group
-    if key in _OWN_FOLDERS:
-        raise InputError(f"{key}: rlsweep names its own folders; use output_dir")
-    if override.is_sweep_override():
-        if key in ("output_dir", "dry_run") or override.is_hydra_override():
-            raise InputError(f"{text}: {key} cannot be swept; give it one value")
-        if not override.is_discrete_sweep():
-            raise InputError(f"{text}: is not a finite set; use a list of values or range()")
-    return override
 
 
-def _require_bounded(overrides: Sequence[Override]) -> None:
-    sizes = []
-    for override in (found for found in overrides if found.is_sweep_override()):
-        sizes.append(sum(1 for _ in itertools.islice(override.sweep_iterator(), MAX_POINTS + 1)))
-        if not sizes[-1]:
-            raise InputError(f"{override.input_line}: has no values")
-        if math.prod(sizes) > MAX_POINTS:
-            raise InputError(f"{override.input_line}: makes more than {MAX_POINTS} points")
+def _with_ready_slurm(block: Block) -> Block:
+    """The plugin's own config would ask for no GPU, whatever the hardware."""
+    for setting in (column[0] for axis in block.axes for column in axis):
+        if setting.text == "hydra/launcher=submitit_slurm":
+            return block.overridden_by(Block([[[replace(setting, value="slurm")]]]))
+    return block
 
 
-def _require_basic_plugins(hydra: DictConfig) -> None:
-    for plugin in ("launcher", "sweeper"):
-        if not OmegaConf.select(hydra, f"{plugin}._target_", default="").startswith("hydra."):
-            raise InputError(f"hydra/{plugin}: only hydra/{plugin}=basic is supported")
+def _hydra_config(block: Block) -> DictConfig:
+    settings = [column[0] for axis in block.axes for column in axis]
+    with locating(settings):
+        hydra: DictConfig = compose_config(without_sizes(settings), with_hydra=True).hydra
+        launcher, sweeper = (OmegaConf.select(hydra, f"{p}._target_") or "" for p in _PLUGINS)
+        if not launcher.endswith((".BasicLauncher", ".SlurmLauncher")):
+            raise InputError(
+                "hydra/launcher: only basic and slurm time one point at a time on a device; "
+                "for several GPUs of this machine, use hardware.devices"
+            )
+        if not sweeper.endswith(".BasicSweeper"):
+            raise InputError("hydra/sweeper: only hydra/sweeper=basic is supported")
+    return hydra
+
+
+def _plan_blocks(blocks: Sequence[Block]) -> Iterator[Planned]:
+    templates, seen = Templates(), set()
+    last: Planned | None = None
+    for settings in (settings for block in blocks for settings in block.points()):
+        with locating(settings):
+            point, overrides = templates.point(settings)
+            last = Planned(point, _entries(point, last), overrides)
+            _require_baseline(last, settings)
+        if (fingerprint := _fingerprint(last)) not in seen:
+            seen.add(fingerprint)
+            yield last
+
+
+def _entries(point: Point, last: Planned | None) -> list[Entry]:
+    implementations = point.workload.implementations
+    shared = last is not None and last.point.workload.implementations is implementations
+    if last and shared and last.point.only == point.only:
+        return last.entries
+    return select_entries(implementations, point.only)
+
+
+def _require_baseline(planned: Planned, settings: Sequence[Setting]) -> None:
+    if any(setting.key == "workload.baseline" for setting in settings):
+        workload = planned.point.workload
+        names = {*workload.implementations, *(entry.name for entry in planned.entries)}
+        require_choice("workload.baseline", workload.baseline, names)
+
+
+def _fingerprint(planned: Planned) -> bytes:
+    point = planned.point
+    how = (point.measure, point.hardware, point.timeout_s, point.profile, planned.entries)
+    return hashlib.sha256(repr((as_asked(point.identity()), how)).encode()).digest()
+
+
+def _require_one_launch(plan: Sequence[Planned], path: Path | None) -> None:
+    def launch_wide(planned: Planned) -> dict[str, object]:
+        point = planned.point
+        values = (point.output_dir, point.dry_run, point.resume, point.hardware.devices)
+        for_hydra = {override_key(text): text for text in planned.overrides if is_for_hydra(text)}
+        return {**dict(zip(_LAUNCH_KEYS, values, strict=True)), **for_hydra}
+
+    first = launch_wide(plan[0])
+    for other in map(launch_wide, plan):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise error_at(str(path or ""), f"{key}: must be the same for all points")

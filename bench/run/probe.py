@@ -7,20 +7,18 @@ from pathlib import Path
 from bench.core.point import Point
 from bench.run.contender import Contender, classify
 from bench.run.entries import Entry
-from bench.run.processes import Send, WorkerDied, start_worker
-from bench.run.survey import open_backend, survey
-
-IMPORT_LIMIT_S = 300
+from bench.run.survey import Question, open_backend, survey
+from bench.run.workers import IMPORT_LIMIT_S, Send, WorkerDied, start_worker
 
 
 def find_obstacles(point: Point, entries: Sequence[Entry]) -> dict[str, str | None]:
     """For each entry, what keeps it from running, or None."""
-    device = survey(point).device
+    device = survey(Question.of(point), None).device
     obstacles = {entry.name: entry.obstacle(device) for entry in entries}
     untried = [entry for entry in entries if not obstacles[entry.name]]
     while untried:
         with start_worker(
-            point.workload.backend, Path(os.devnull), _load, point, untried
+            point.workload.backend, {}, Path(os.devnull), _load, point, untried
         ) as worker:
             while untried:
                 name = untried.pop(0).name

@@ -1,5 +1,6 @@
 """What a launch is doing and how long it has left: live on a terminal, else in plain lines."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from bench.core.errors import printable
+from bench.core.point import Point
 from bench.core.result import Outcome, Status
-from bench.report.text import figure, printable
+from bench.report.text import figure
 from bench.run.messages import Checked, Finished, Step
 from bench.run.task import Task
 
@@ -21,23 +24,37 @@ PRIOR_S = 30
 REFRESHES_PER_S = 2  # drawing takes CPU time from what is being measured
 
 
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, round(seconds))} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def describe_row(outcome: Outcome) -> str:
+    if outcome.status == Status.OK:
+        return f"{outcome.name}: ok, {figure(median(outcome.samples_ms))} ms"
+    return f"{outcome.name}: {outcome.status}: {outcome.reason}"
+
+
 class Progress:
-    def __init__(self, console: Console, total_s: float, runs: int) -> None:
-        self._console, self._total_s, self._runs = console, total_s, runs
+    """Of the whole launch. `total_s` is its estimate on one lane, where there is one."""
+
+    def __init__(self, total_s: float | None, runs: int, lanes: int) -> None:
+        self._total_s, self._runs, self.lanes = total_s, runs, lanes
+        self._console, self._lock = Console(highlight=False), threading.Lock()
         self._started_s = self._advanced_s = time.monotonic()
-        self._earlier_s = self._done_s = 0.0  # in the estimate's seconds
+        self._done_s = 0.0  # in the estimate's seconds
         self._number = 0
-        self._activity = ""
+        self.is_live = self._console.is_terminal
+        self.activity = ""
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        if not self._console.is_terminal:
+        if not self.is_live:
             yield
             return
         with Live(
@@ -48,19 +65,58 @@ class Progress:
         ):
             yield
 
-    def say(self, line: str) -> None:
-        self._console.print(Text(printable(line)), soft_wrap=True)
+    def begin(self, task: Task, label: str, gpu: str | None) -> "RunProgress":
+        with self._lock:
+            self._number += 1
+            number = self._number
+        where = "" if gpu is None else f" on GPU {gpu}"
+        self.say(f"[{number}/{self._runs}] {label}{where}", with_time=True)
+        return RunProgress(self, task, f"  [{number}] " if self.lanes > 1 else "  ")
 
-    def begin(self, task: Task, label: str) -> None:
-        self._task, self._earlier_s = task, self._done_s
+    def advance(self, seconds: float) -> None:
+        with self._lock:
+            self._done_s, self._advanced_s = self._done_s + seconds, time.monotonic()
+
+    def say(self, line: str, with_time: bool = False) -> None:
+        if with_time and (left := self._time_left()):
+            line += f" ({left})"
+        with self._lock:
+            if self.is_live:
+                self._console.print(Text(printable(line)), soft_wrap=True)
+            else:
+                say(line)
+
+    def _time_left(self) -> str:
+        if self._total_s is None:
+            return ""
+        done_s, total_s = self._done_s / self.lanes, self._total_s / self.lanes
+        pace = (self._advanced_s - self._started_s + PRIOR_S) / (done_s + PRIOR_S)
+        left_s = pace * (total_s - done_s) - (time.monotonic() - self._advanced_s)
+        return f"about {duration(left_s)} left"
+
+    def _render(self) -> RenderableType:
+        count = ", ".join(filter(None, (f"{self._number}/{self._runs}", self._time_left())))
+        line = Table.grid(padding=(0, 2))
+        line.add_row(
+            ProgressBar(self._total_s, self._done_s, width=20),
+            Text(count, no_wrap=True),
+            Text(printable(self.activity), style="dim", no_wrap=True, overflow="ellipsis"),
+        )
+        return line
+
+
+class RunProgress:
+    """Of one replicate of one point."""
+
+    def __init__(self, whole: Progress, task: Task, margin: str) -> None:
+        self._whole, self._task, self._margin = whole, task, margin
         self._checked: set[str] = set()
         self._timed: set[str] = set()
-        self._number += 1
-        self.say(f"[{self._number}/{self._runs}] {label} ({self._time_left()})")
+        self._done_s = 0.0
 
     def observe(self, message: Step | Checked | Finished) -> None:
         if isinstance(message, Step):
-            self._activity = ": ".join(filter(None, (message.name, message.activity)))
+            self._whole.activity = ": ".join(filter(None, (message.name, message.activity)))
             return
         outcome = message.outcome
         is_news = outcome.name not in self._checked
@@ -69,29 +125,18 @@ class Progress:
             if isinstance(message, Finished):
                 self._timed.add(outcome.name)
             done_s = self._task.estimate.seconds(len(self._checked), len(self._timed))
-            self._done_s, self._advanced_s = self._earlier_s + done_s, time.monotonic()
+            self._whole.advance(done_s - self._done_s)
+            self._done_s = done_s
         if isinstance(message, Finished):
-            left = f" ({self._time_left()})" if is_news and outcome.samples_ms else ""
-            self.say(f"  {outcome.name}: {_summary(outcome)}{left}")
-        elif is_news and outcome.status == Status.OK and not self._console.is_terminal:
-            self.say(f"  {outcome.name}: passed the first check ({self._time_left()})")
+            with_time = is_news and bool(outcome.samples_ms)
+            self._whole.say(self._margin + describe_row(outcome), with_time)
+        elif is_news and outcome.status == Status.OK and not self._whole.is_live:
+            self._whole.say(f"{self._margin}{outcome.name}: passed the first check", True)
 
-    def _time_left(self) -> str:
-        pace = (self._advanced_s - self._started_s + PRIOR_S) / (self._done_s + PRIOR_S)
-        left_s = pace * (self._total_s - self._done_s) - (time.monotonic() - self._advanced_s)
-        return f"about {duration(left_s)} left"
-
-    def _render(self) -> RenderableType:
-        line = Table.grid(padding=(0, 2))
-        line.add_row(
-            ProgressBar(self._total_s, self._done_s, width=20),
-            Text(f"{self._number}/{self._runs}, {self._time_left()}", no_wrap=True),
-            Text(printable(self._activity), style="dim", no_wrap=True, overflow="ellipsis"),
-        )
-        return line
-
-
-def _summary(outcome: Outcome) -> str:
-    if outcome.status == Status.OK:
-        return f"ok, {figure(median(outcome.samples_ms))} ms"
-    return f"{outcome.status}: {outcome.reason}"
+    def tried(self, point: Point, outcome: Outcome) -> None:
+        """A step of `find_max`."""
+        size = f"{point.find_max}={getattr(point, str(point.find_max))}"
+        verdict = str(outcome.status)
+        if outcome.status == Status.OK:
+            verdict = f"runs in {(outcome.peak_memory_bytes or 0) / 2**30:.2f} GiB"
+        self._whole.say(f"{self._margin}{outcome.name}: {size}: {verdict}")

@@ -31,10 +31,10 @@ def launch_provenance(argv: Sequence[str]) -> dict[str, Any]:
 
 
 @cache
-def source_digest(top_module: str) -> str:
-    """Of a module's file, or of all the Python files in a package."""
+def source_digest(top_modules: frozenset[str]) -> str:
+    """Of each module's file, or of all the Python files in a package."""
     digest = hashlib.sha256()
-    if spec := find_spec(top_module):
+    for spec in filter(None, map(find_spec, sorted(top_modules))):
         folders = spec.submodule_search_locations or ()
         files = sorted(path for folder in folders for path in Path(folder).rglob("*.py"))
         for path in files or [Path(spec.origin or "")]:

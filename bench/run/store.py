@@ -1,10 +1,12 @@
 """The folders and files of a launch."""
 
+import itertools
 import json
 import re
 import secrets
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import yaml
 
 from bench.core.errors import InputError
 from bench.core.files import write_atomically
+from bench.core.point import Point
 from bench.core.result import RESULT_FILE, Result
 
 LOG_FILE = "worker.log"
@@ -21,6 +24,10 @@ MAX_NAME_LENGTH = 100
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text)[:MAX_NAME_LENGTH]
+
+
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def require_writable(output_dir: str) -> Path:
@@ -37,17 +44,27 @@ def require_writable(output_dir: str) -> Path:
     return folder
 
 
-def make_launch_folder(output_dir: Path) -> Path:
+def name_launch_folder(output_dir: Path) -> Path:
     """The random part keeps apart launches of the same second."""
-    folder = output_dir / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
-    folder.mkdir()
+    return output_dir / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+
+
+def start_point_folder(launch_folder: Path, number: int, label: str, point: Point) -> Path:
+    """Always a new one, though labels are cut short and Slurm can run a job again."""
+    name = safe_name(f"{number:03} {label}")
+    for attempt in itertools.count(1):
+        folder = launch_folder / (name + f"_{attempt}" * (attempt > 1))
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    config = json.loads(json.dumps(asdict(point), default=str))  # as result.json has it
+    write_atomically(folder / CONFIG_FILE, yaml.safe_dump(config, sort_keys=False))
+    (folder / LOG_FILE).touch()
     return folder
 
 
-def start_point_folder(folder: Path, result: Result) -> None:
-    folder.mkdir()
-    write_atomically(folder / CONFIG_FILE, yaml.safe_dump(result.config, sort_keys=False))
-    (folder / LOG_FILE).touch()
+def point_folders(launch_folder: Path, number: int) -> list[Path]:
+    return sorted(launch_folder.glob(f"{number:03}_*"))
 
 
 def save_result(folder: Path, result: Result) -> None:

@@ -1,14 +1,13 @@
 """Gets a row for every implementation of a point, whatever its workers do."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
 
 from bench.core.result import Outcome, Status
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
-from bench.run.processes import WorkerDied, start_worker
-from bench.run.store import LOG_FILE
-from bench.run.trial import run_trial
+from bench.run.workers import Worker, WorkerDied
 
 # `timeout_s` is for an implementation's calls. Imports and the reference get at least this.
 HARNESS_LIMIT_S = 3600
@@ -17,8 +16,10 @@ Observer = Callable[[Step | Checked | Finished], None]
 
 
 class Supervisor:
-    def __init__(self, job: Job, observe: Observer) -> None:
-        self._job, self._observe = job, observe
+    def __init__(
+        self, job: Job, start: Callable[[Job], AbstractContextManager[Worker]], observe: Observer
+    ) -> None:
+        self._job, self._start, self._observe = job, start, observe
         self._known = deepcopy(job.outcomes)  # the latest news of each
         self._groups = [[entry.name for entry in job.entries]]  # each gets a worker
         self._apart: set[str] = set()
@@ -36,9 +37,8 @@ class Supervisor:
             outcomes={name: self._job.outcomes[name] for name in names},
         )
         step = Step("starting")
-        backend, log = job.point.workload.backend, job.folder / LOG_FILE
         try:
-            with start_worker(backend, log, run_trial, job) as worker:
+            with self._start(job) as worker:
                 while not isinstance(message := worker.receive(self._limit_s(step)), Leaving):
                     if isinstance(message, Step):
                         step = message

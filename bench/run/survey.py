@@ -9,7 +9,8 @@ from pathlib import Path
 from bench.core.backend import Backend, Ceilings, Device
 from bench.core.errors import InputError, describe
 from bench.core.point import HardwareConfig, Point
-from bench.run.processes import Send, WorkerDied, start_worker
+from bench.run.lanes import environment_for
+from bench.run.workers import Send, WorkerDied, start_worker
 
 SURVEY_LIMIT_S = 600
 
@@ -22,30 +23,46 @@ class Survey:
     ceilings: Ceilings
 
 
+@dataclass(frozen=True)
+class Question:
+    """All of a point that its survey depends on."""
+
+    backend: str
+    hardware: str
+    device: str
+    dtype: str
+
+    @staticmethod
+    def of(point: Point) -> "Question":
+        hardware = point.hardware
+        device = hardware.device if hardware.devices is None else "gpu"
+        return Question(point.workload.backend, hardware.name, device, point.dtype or "auto")
+
+
 def open_backend(package: str, hardware: HardwareConfig) -> Backend:
     backend: Backend = import_module(package).open_backend(hardware)
     return backend
 
 
-def survey(point: Point) -> Survey:
-    return _survey(point.workload.backend, point.hardware, point.dtype or "auto")
-
-
 @cache
-def _survey(package: str, hardware: HardwareConfig, dtype: str) -> Survey:
+def survey(question: Question, gpu: str | None) -> Survey:
+    """`gpu` is an entry of CUDA_VISIBLE_DEVICES. The first call must be the main thread's."""
     try:
-        with start_worker(package, Path(os.devnull), _measure, package, hardware, dtype) as worker:
+        with start_worker(
+            question.backend, environment_for(gpu), Path(os.devnull), _measure, question
+        ) as worker:
             found: Survey | InputError = worker.receive(SURVEY_LIMIT_S)
     except (WorkerDied, TimeoutError) as error:
-        raise InputError(f"hardware={hardware.name}: cannot be used: {describe(error)}") from None
+        found = _unusable(question, error)
     if isinstance(found, InputError):
-        raise found
+        raise found if gpu is None else InputError(f"hardware.devices: GPU {gpu}: {found}")
     return found
 
 
-def _measure(send: Send, package: str, hardware: HardwareConfig, dtype: str) -> None:
+def _measure(send: Send, question: Question) -> None:
     try:
-        backend = open_backend(package, hardware)
+        hardware = HardwareConfig(question.hardware, question.device)
+        backend, dtype = open_backend(question.backend, hardware), question.dtype
         if dtype == "auto":
             dtype = "bf16" if backend.has_fast_gemm("bf16") else "fp32"
         ceilings = backend.measure_ceilings(dtype)
@@ -53,4 +70,8 @@ def _measure(send: Send, package: str, hardware: HardwareConfig, dtype: str) -> 
     except InputError as error:
         send(error)
     except Exception as error:
-        send(InputError(f"hardware={hardware.name}: cannot be used: {describe(error)}"))
+        send(_unusable(question, error))
+
+
+def _unusable(question: Question, error: Exception) -> InputError:
+    return InputError(f"hardware={question.hardware}: cannot be used: {describe(error)}")

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from bench.core.point import HARDWARE_OF_DEVICE, HardwareConfig, Point
-from bench.core.result import Status
+from bench.core.point import HARDWARE_OF_DEVICE, Point
+from bench.core.result import Outcome, Status
 from bench.core.workload import Work
+from bench.run.compose import blaming_workload, require_valid
 from bench.run.entries import Entry
 from bench.run.plan import Planned
-from bench.run.survey import Survey, survey
+from bench.run.provenance import source_digest
+from bench.run.survey import Survey
 
 # Rough figures, for the estimate alone. It corrects itself as the launch goes on.
 # The reference is in fp32, as are some peers' steps, which weighs more beside 16-bit GEMMs.
@@ -70,23 +72,52 @@ class Task:
     def estimate_s(self) -> float:
         return self.estimate.seconds(len(self.runnable), len(self.runnable))
 
+    @property
+    def memory_bytes(self) -> int:
+        return _memory_bytes(self.point, self.survey)
 
-def fit_to_device(planned: Planned) -> Task:
-    found = survey(planned.point)
-    device, point = found.device, planned.point
-    name = HARDWARE_OF_DEVICE[device.kind] if point.hardware.name == "auto" else point.hardware.name
-    point = replace(
-        point, hardware=HardwareConfig(name, device.kind), dtype=point.dtype and found.dtype
-    )
-    work = point.workload.work(point)
+    def resized(self, axis: str, size: int) -> "Task":
+        """Raises InputError if the workload's settings do not allow this size."""
+        point = replace(self.point)
+        setattr(point, axis, size)
+        require_valid(point)
+        return fit_to_device(Planned(point, self.entries, []), self.survey)
+
+    def blank_outcome(self, entry: Entry) -> Outcome:
+        workload = self.point.workload
+        names = (entry.config["_target_"], workload._target_, workload.backend)
+        code = source_digest(frozenset(name.partition(".")[0] for name in names))
+        return Outcome(entry.name, entry.config, code, entry.versions(), entry.known_issue)
+
+
+def on_device(point: Point, survey: Survey) -> Point:
+    """With `auto` resolved."""
+    kind, hardware = survey.device.kind, point.hardware
+    name = HARDWARE_OF_DEVICE[kind] if hardware.name == "auto" else hardware.name
+    hardware = replace(hardware, name=name, device=kind)
+    return replace(point, hardware=hardware, dtype=point.dtype and survey.dtype)
+
+
+def fit_to_device(planned: Planned, survey: Survey) -> Task:
+    point = on_device(planned.point, survey)
+    with blaming_workload(point):
+        work = point.workload.work(point)
+        resident_bytes = work.bytes_resident
+    room_bytes = _memory_bytes(point, survey)
+    room = "the device has" if room_bytes == survey.device.memory_bytes else "the limit is"
     refusals = {}
     for entry in planned.entries:
-        if obstacle := entry.obstacle(device):
+        if obstacle := entry.obstacle(survey.device):
             refusals[entry.name] = (Status.UNAVAILABLE, obstacle)
-        elif work.bytes_resident > device.memory_bytes:
+        elif resident_bytes > room_bytes:
             refusals[entry.name] = (
                 Status.OOM,
-                f"by estimate: the inputs and outputs alone take {work.bytes_resident / 2**30:.1f} "
-                f"GiB, and the device has {device.memory_bytes / 2**30:.1f}",
+                f"by estimate: the inputs and outputs alone take {resident_bytes / 2**30:.1f} "
+                f"GiB, and {room} {room_bytes / 2**30:.1f}",
             )
-    return Task(point, planned.entries, refusals, found, work)
+    return Task(point, planned.entries, refusals, survey, work)
+
+
+def _memory_bytes(point: Point, survey: Survey) -> int:
+    limit = point.hardware.memory_limit_bytes
+    return survey.device.memory_bytes if limit is None else min(limit, survey.device.memory_bytes)

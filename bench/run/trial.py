@@ -12,11 +12,17 @@ from bench.core.errors import describe
 from bench.core.result import Status
 from bench.core.sampling import take_turns
 from bench.core.workload import Problem
-from bench.run.contender import Contender, classify, import_target
+from bench.run.contender import (
+    Contender,
+    classify,
+    import_target,
+    limiting_memory,
+    require_within_limit,
+)
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
-from bench.run.processes import Send
 from bench.run.store import safe_name
 from bench.run.survey import open_backend
+from bench.run.workers import Send
 
 # Of the device's memory: with more than this left behind by others, an `oom` is not believed.
 LEFTOVER_SHARE = 0.002
@@ -80,15 +86,16 @@ class Trial:
             self._crowded = self._backend.release_memory() - resident > allowance
 
     def _check_alone(self, name: str) -> None:
-        backend, outcome = self._backend, self._open[name]
+        backend, hardware, outcome = self._backend, self._job.point.hardware, self._open[name]
         self._send(Step("importing", name))
         import_target(self._entries[name])
         outcome.timer, outcome.cold_l2 = backend.timer, self._measure.cold_l2
         monitor = backend.monitor()
         with backend.meter_memory() as meter:
-            outcome.setup_ms = self._set_up(name)
-            compiled_ms = backend.compile_ms()
-            first, outputs = self._call(name, "first call")
+            with limiting_memory(backend, hardware):
+                outcome.setup_ms = self._set_up(name)
+                compiled_ms = backend.compile_ms()
+                first, outputs = self._call(name, "first call")
             outcome.first_call_ms = first.ms
             outcome.compile_ms = backend.compile_ms() - compiled_ms
             output_bytes = backend.size_of(outputs)
@@ -97,9 +104,11 @@ class Trial:
                 del outputs
                 # The first call's peak includes autotuning; the second is what a user sees.
                 meter.forget_peak()
-                self._call(name, "measuring memory")
+                with limiting_memory(backend, hardware):
+                    self._call(name, "measuring memory")
         outcome.peak_memory_bytes = self._problem.input_bytes + meter.peak_bytes
         outcome.extra_memory_bytes = max(0, meter.peak_bytes - output_bytes)
+        require_within_limit(outcome.peak_memory_bytes, hardware)
         if self._job.single_call:
             monitor.poll()
             outcome.flag("single_call", *monitor.flags())

@@ -1,0 +1,86 @@
+"""A model's shapes from the config.json of a hub model or a folder, with no weights."""
+
+import json
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from bench.core.errors import InputError, describe, first_line
+
+CONFIG_FILE = "config.json"
+MAX_CONFIG_BYTES = 16 * 2**20
+# In order of preference. OPT-350m projects its hidden states to a narrower LM head.
+FIELDS = {
+    "hidden_size": ("word_embed_proj_dim", "hidden_size", "d_model", "n_embd"),
+    "vocab_size": ("vocab_size", "padded_vocab_size"),
+}
+TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+
+
+def model_name(model_id: str | None) -> str:
+    if not model_id:
+        raise InputError("model.id: model=hf needs a hub name or a folder, as in Qwen/Qwen3-4B")
+    return str(Path(model_id))
+
+
+def model_shape(model_id: str | None, name: str) -> int:
+    config = _text_config(model_name(model_id))
+    for field in FIELDS[name]:
+        if isinstance(config.get(field), int):
+            return int(config[field])
+    raise InputError(f"model.id={model_id}: its {CONFIG_FILE} has no {name}; add model.{name}=")
+
+
+@cache
+def _text_config(model_id: str) -> dict[str, Any]:
+    if not find_spec("transformers"):
+        raise InputError("model=hf: needs transformers: pip install transformers")
+    try:
+        file = _locate(model_id)
+        if file.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+        return _language_part(json.loads(file.read_bytes()))
+    except InputError:
+        raise
+    except Exception as error:  # transformers' config classes raise errors of many kinds
+        raise InputError(
+            f"model.id={model_id}: its {CONFIG_FILE} cannot be read: {describe(error)}"
+        ) from None
+
+
+def _language_part(record: dict[str, Any]) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING
+
+    # A known architecture's class knows its own names, and the defaults that the file leaves
+    # out. Another's code is never fetched or run.
+    if record.get("model_type") in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[record["model_type"]].from_dict(record)
+        text = config.get_text_config(decoder=True)
+        return {field: getattr(text, field, None) for names in FIELDS.values() for field in names}
+    return next((record[name] for name in TEXT_SECTIONS if record.get(name)), record)
+
+
+def _locate(model_id: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    path = Path(model_id).expanduser()
+    if path.exists():
+        return path / CONFIG_FILE if path.is_dir() else path
+    try:
+        return Path(hf_hub_download(model_id, CONFIG_FILE))
+    except errors.HFValidationError:
+        cause = "no such folder"
+    except errors.GatedRepoError:
+        cause = "is gated; ask for access on its hub page, and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        cause = "no such folder or hub model; for a private one, set HF_TOKEN"
+    except errors.LocalEntryNotFoundError as error:
+        cause = f"is no folder, is not cached, and the hub did not give it ({_reason(error)})"
+    except errors.EntryNotFoundError:
+        cause = f"has no {CONFIG_FILE}; for an adapter or a GGUF file, name its base model"
+    raise InputError(f"model.id={model_id}: {cause}")
+
+
+def _reason(error: BaseException) -> str:
+    return first_line(error.__cause__) if error.__cause__ else "offline"

@@ -1,0 +1,181 @@
+"""Worker processes: quick to start, easy to end, and never outliving the launcher."""
+
+import os
+import pickle
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any
+
+from bench.run.nursery import run_nursery
+from bench.run.processes import CONTEXT, describe_exit, kill_group, start_server
+
+Send = Callable[[Any], None]
+
+STACK_DUMP_S = 0.3
+EXIT_GRACE_S = 5
+RELEASE_LIMIT_S = 60  # for a killed worker to give up its device
+IMPORT_LIMIT_S = 300
+
+
+class WorkerDied(Exception):
+    """The message says how."""
+
+
+class Stopped(BaseException):
+    """The launch is ending; nothing is to blame."""
+
+
+class Worker:
+    def __init__(
+        self, pid: int, messages: Connection, control: Connection, stop: Connection | None
+    ) -> None:
+        self._pid, self._messages, self._control, self._stop = pid, messages, control, stop
+        self.exit_code: int | None = None
+
+    def has_news(self, timeout_s: float | None) -> bool:
+        # The parent's word too, because the worker's own children can keep the pipe open.
+        return _wait([self._messages, self._control], self._stop, timeout_s)
+
+    def receive(self, timeout_s: float | None) -> Any:
+        """The next message; raises TimeoutError, WorkerDied or Stopped."""
+        if not self.has_news(timeout_s):
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGUSR1)  # it logs where it hangs
+            self._await_exit(STACK_DUMP_S)
+            raise TimeoutError
+        with suppress(EOFError, OSError):
+            if self._messages.poll():
+                return self._messages.recv()
+        self._await_exit(EXIT_GRACE_S)
+        raise WorkerDied(describe_exit(self.exit_code))
+
+    def kill(self) -> None:
+        kill_group(self._pid)
+
+    def await_end(self) -> bool:
+        """After `kill`: whether it is gone, and has given up its device."""
+        self._await_exit(RELEASE_LIMIT_S)
+        return self.exit_code is not None
+
+    def _await_exit(self, timeout_s: float) -> None:
+        with suppress(EOFError, OSError):
+            if self.exit_code is None and self._control.poll(timeout_s):
+                self.exit_code = self._control.recv()
+
+
+class Workers:
+    """Starts workers, one at a time, that find `targets` imported.
+
+    A target whose import fails, hangs or spoils forking is left for each worker to import.
+    Once `stop` is readable, whatever waits raises Stopped.
+    """
+
+    def __init__(
+        self,
+        backend: str | None,
+        environment: Mapping[str, str],
+        targets: Sequence[str] = (),
+        stop: Connection | None = None,
+    ) -> None:
+        self._backend, self._environment, self._stop = backend, dict(environment), stop
+        self._targets = list(targets)
+        self._control: Connection | None = None
+        self._dying: Worker | None = None
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def start(self, log: Path, task: Callable[..., None], *arguments: object) -> Iterator[Worker]:
+        """Runs `task(send, *arguments)`. On exit, the worker and all that it started are killed."""
+        control = self._ready_nursery(log)
+        messages, sender = CONTEXT.Pipe(duplex=False)
+        lifeline, held = CONTEXT.Pipe(duplex=False)
+        request = pickle.dumps((task, arguments))
+        with messages, held:
+            with sender, lifeline:
+                pid = self._fork(control, (log, request), [sender, lifeline])
+            worker = Worker(pid, messages, control, self._stop)
+            try:
+                yield worker
+            finally:
+                worker.kill()
+                self._dying = worker
+
+    def settle(self) -> None:
+        """Waits for the last worker's end, which takes long enough to do other things in."""
+        worker, self._dying = self._dying, None
+        if worker and not worker.await_end():
+            self.close()
+
+    def close(self) -> None:
+        self.settle()
+        self._control = None
+        self._cleanup.close()
+
+    def _fork(self, control: Connection, request: object, pipes: Sequence[Connection]) -> int:
+        try:
+            control.send(request)
+            for pipe in pipes:
+                send_handle(control, pipe.fileno(), 0)
+            _wait([control], self._stop, None)
+            return int(control.recv())
+        except (EOFError, OSError):
+            self.close()
+            raise WorkerDied("no worker could be started") from None
+
+    def _ready_nursery(self, log: Path) -> Connection:
+        self.settle()
+        # An idle nursery is silent, unless it has died.
+        while self._control is None or self._control.poll():
+            self.close()
+            control = self._start_nursery(log)
+            culprit = next((name for name in self._targets if not self._imports(control)), None)
+            if culprit is None:
+                self._control = control
+                break
+            self._targets.remove(culprit)
+        return self._control
+
+    def _start_nursery(self, log: Path) -> Connection:
+        control, theirs = CONTEXT.Pipe()
+        lifeline, held = CONTEXT.Pipe(duplex=False)
+        given = (theirs, lifeline, log, self._environment, self._backend, self._targets)
+        process = CONTEXT.Process(target=run_nursery, args=given)
+        for pipe in (control, held):
+            self._cleanup.enter_context(pipe)
+        with theirs, lifeline:
+            process.start()
+        assert process.pid
+        self._cleanup.callback(process.join, EXIT_GRACE_S)
+        self._cleanup.callback(kill_group, process.pid)
+        return control
+
+    def _imports(self, control: Connection) -> bool:
+        with suppress(EOFError, OSError):
+            return _wait([control], self._stop, IMPORT_LIMIT_S) and bool(control.recv())
+        return False
+
+
+@contextmanager
+def start_worker(
+    backend: str | None,
+    environment: Mapping[str, str],
+    log: Path,
+    task: Callable[..., None],
+    *arguments: object,
+) -> Iterator[Worker]:
+    """A single worker, with `environment` added to this process's."""
+    start_server(backend)
+    workers = Workers(backend, {**os.environ, **environment})
+    with closing(workers), workers.start(log, task, *arguments) as worker:
+        yield worker
+
+
+def _wait(pipes: Sequence[Connection], stop: Connection | None, timeout_s: float | None) -> bool:
+    ready = wait([*pipes, stop] if stop else pipes, timeout_s)
+    if stop in ready:
+        raise Stopped
+    return bool(ready)
