@@ -215,3 +215,27 @@ def test_last_row_past_two_to_the_31_logits(device, chunk_tokens):
     out.loss.backward()
     assert error(out.logps[:, -1:], true_logps(last)) < 1e-4
     assert error(hidden.grad[:, -1:].double() * 16384, truth(last)[1]) < tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("major", ["batch", "position", "feature"])
+def test_strides_past_two_to_the_31(major):
+    inputs = make_inputs([2, 2], 2, 8, 300, torch.bfloat16, "cuda")
+    strides = {"batch": (2**31, 8, 1), "position": (8, 2**31, 1), "feature": (2, 1, 2**29)}[major]
+    hidden = torch.empty_strided((2, 2, 8), strides, dtype=torch.bfloat16, device="cuda")
+    found = fused(inputs | {"hidden": hidden.copy_(inputs["hidden"])}, chunk_tokens=2)
+    assert_close(found, truth(inputs), 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_scaled_gradient_of_more_than_two_to_the_31_values():
+    last = make_inputs([1], 1, 2048, 300, torch.bfloat16, "cuda")
+    last |= {"old_logps": None, "ref_logps": None}
+    positions = 2**20 + 1
+    inputs = dict(last)
+    for name in ("hidden", "token_ids", "mask"):
+        inputs[name] = last[name].new_zeros(1, positions, *last[name].shape[2:])
+        inputs[name][:, -1:] = last[name].detach()
+    loss = fused_grpo_loss(**inputs | {"hidden": inputs["hidden"].requires_grad_()}).loss
+    (gradient,) = torch.autograd.grad(4 * loss, inputs["hidden"])
+    assert error(gradient[:, -1:] / 4, truth(last)[1]) < 1e-2

@@ -1,6 +1,7 @@
 """The Triton kernels that pick a chunk's tokens out of the batch.
 
 `debug=True` keeps their assertion: a bad token id must not become a stray write later.
+Triton passes an `int` argument in 32 bits, which a stride can outgrow.
 """
 
 import triton
@@ -26,11 +27,11 @@ def list_and_gather(
     capacity: int,
     scale: float,
     seq_len: int,
-    stride_b: int,
-    stride_s: int,
-    stride_h: int,
-    ids_stride_b: int,
-    ids_stride_s: int,
+    stride_b: tl.int64,
+    stride_s: tl.int64,
+    stride_h: tl.int64,
+    ids_stride_b: tl.int64,
+    ids_stride_s: tl.int64,
     VOCAB: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -82,11 +83,11 @@ def gather(
     capacity: int,
     scale: float,
     seq_len: int,
-    stride_b: int,
-    stride_s: int,
-    stride_h: int,
-    ids_stride_b: int,
-    ids_stride_s: int,
+    stride_b: tl.int64,
+    stride_s: tl.int64,
+    stride_h: tl.int64,
+    ids_stride_b: tl.int64,
+    ids_stride_s: tl.int64,
     VOCAB: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -116,7 +117,7 @@ def _classify(
 @triton.jit
 def _gather_row(
     source: tl.tensor,
-    stride: int,
+    stride: tl.int64,
     target: tl.tensor,
     row: tl.tensor,
     weight: tl.tensor,

@@ -134,9 +134,9 @@ def add_target_rows(
     pulls: tl.tensor,
     count: int,
     seq_len: int,
-    stride_b: int,
-    stride_s: int,
-    stride_h: int,
+    stride_b: tl.int64,
+    stride_s: tl.int64,
+    stride_h: tl.int64,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -157,7 +157,9 @@ def add_target_rows(
 
 
 @triton.jit
-def scale_unless_one(tensor: tl.tensor, factor: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def scale_unless_one(
+    tensor: tl.tensor, factor: tl.tensor, size: tl.int64, BLOCK: tl.constexpr
+) -> None:
     """Decides on the device, so that plain `loss.backward()` costs neither a pass nor a sync."""
     scale = tl.load(factor)
     if scale != 1.0:

@@ -43,7 +43,9 @@ class Workspace(ABC):
         self.vocab_size, self.hidden_size = self.weight.shape
         affordable = MAX_CHUNK_BYTES // (self.vocab_size * self.weight.element_size())
         limit = min(MAX_CHUNK_TOKENS, max(1, affordable // TILE_TOKENS) * TILE_TOKENS)
-        self.capacity = max(1, min(inputs.chunk_tokens or limit, self.token_ids.numel()))
+        # The Triton kernels index a chunk's sums, one a token and tile, in 32 bits.
+        indexable = 2**31 // (blocks(self.vocab_size, TILE_TOKENS) + 16)
+        self.capacity = max(1, min(inputs.chunk_tokens or limit, indexable, self.token_ids.numel()))
         self.headroom = 0.0 if keep_exps and self.weight.dtype == torch.float16 else HEADROOM
         self.rows = self.weight.new_empty(self.capacity, self.hidden_size)
         # Rows start on 128-byte lines, which tile stores and cuBLAS's fast kernels need.
