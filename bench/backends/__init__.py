@@ -6,4 +6,6 @@ A backend is a package that imports its framework only inside its functions:
   environment.
 - `keeping_forkable()` is a context for an implementation's import in that process. It raises if
   workers could no longer be forked.
+- `start_driver(device_kind)` is called in a worker that waits for its task. It takes no memory on
+  the device, which the worker before may still hold.
 """

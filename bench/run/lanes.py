@@ -43,14 +43,16 @@ class Lane:
         """For the next point: Hydra's `job.env_set` holds only while a job is being started."""
         self._environment = {**environment, **environment_for(self.gpu)}
 
-    def workers(self, backend: str, targets: Sequence[str]) -> Workers:
-        key = repr((backend, targets, self._environment))
+    def workers(self, backend: str, device_kind: str, targets: Sequence[str]) -> Workers:
+        key = repr((backend, device_kind, targets, self._environment))
         for workers in self._workers.values():
             workers.settle()
         if key not in self._workers:
             if len(self._workers) == MAX_NURSERIES:
                 self._workers.pop(next(iter(self._workers))).close()
-            self._workers[key] = Workers(backend, self._environment, targets, self._stop)
+            self._workers[key] = Workers(
+                backend, self._environment, targets, self._stop, device_kind
+            )
         return self._workers[key]
 
     def close(self) -> None:

@@ -44,7 +44,7 @@ class Runner:
         planned = assignment.planned
         whole = fit_to_device(planned, survey(Question.of(planned.point), lane.gpu))
         targets = list(dict.fromkeys(entry.config["_target_"] for entry in whole.runnable))
-        workers = lane.workers(whole.point.workload.backend, targets)
+        workers = lane.workers(whole.point.workload.backend, whole.survey.device.kind, targets)
         provenance = {"overrides": planned.overrides, "gpu": lane.gpu, **self.provenance}
         for replicate, entries in enumerate(assignment.runs, 1):
             if not entries:

@@ -71,6 +71,7 @@ class Workers:
     """Starts workers, one at a time, that find `targets` imported.
 
     A target whose import fails, hangs or spoils forking is left for each worker to import.
+    With a `device_kind`, each starts that device's driver while it waits for its task.
     Once `stop` is readable, whatever waits raises Stopped.
     """
 
@@ -80,9 +81,10 @@ class Workers:
         environment: Mapping[str, str],
         targets: Sequence[str] = (),
         stop: Connection | None = None,
+        device_kind: str | None = None,
     ) -> None:
         self._backend, self._environment, self._stop = backend, dict(environment), stop
-        self._targets = list(targets)
+        self._targets, self._device_kind = list(targets), device_kind
         self._control: Connection | None = None
         self._dying: Worker | None = None
         self._cleanup = ExitStack()
@@ -143,7 +145,7 @@ class Workers:
         control, theirs = CONTEXT.Pipe()
         lifeline, held = CONTEXT.Pipe(duplex=False)
         given = (theirs, lifeline, log, self._environment, self._backend, self._targets)
-        process = CONTEXT.Process(target=run_nursery, args=given)
+        process = CONTEXT.Process(target=run_nursery, args=(*given, self._device_kind))
         for pipe in (control, held):
             self._cleanup.enter_context(pipe)
         with theirs, lifeline:

@@ -18,6 +18,13 @@ def keeping_forkable() -> AbstractContextManager[None]:
     return forking.keeping_forkable()
 
 
+def start_driver(device_kind: str) -> None:
+    from bench.backends.torch.forking import cuda_driver
+
+    if device_kind == "gpu" and (driver := cuda_driver()):
+        driver.cuInit(0)  # a failure shows again when the backend is opened
+
+
 def open_backend(hardware: HardwareConfig) -> Backend:
     import torch
 

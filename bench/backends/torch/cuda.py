@@ -1,15 +1,17 @@
 """PyTorch on one CUDA device."""
 
 import gc
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import pynvml
 import torch
 
 from bench.backends.torch.common import TorchBackend, framework_versions
-from bench.core.backend import Device
+from bench.core.backend import Device, Sample
 
 THROTTLE_REASONS = (
     pynvml.nvmlClocksThrottleReasonSwPowerCap
@@ -43,6 +45,12 @@ class CudaBackend(TorchBackend):
             "driver": pynvml.nvmlSystemGetDriverVersion(),
         }
         self.device = Device("gpu", properties.name, properties.total_memory, versions)
+        self._loader = threading.Thread(target=_load_cublas)
+        self._loader.start()
+
+    def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
+        self._loader.join()
+        return super().time(call)
 
     def mark(self) -> torch.Event:
         event = torch.Event(self.torch_device, enable_timing=True)  # lighter than torch.cuda's
@@ -60,6 +68,7 @@ class CudaBackend(TorchBackend):
 
     @contextmanager
     def meter_memory(self) -> Iterator["PeakMeter"]:
+        self._loader.join()
         meter = PeakMeter()
         before = torch.cuda.memory_allocated()
         meter.forget_peak()
@@ -91,6 +100,14 @@ class CudaBackend(TorchBackend):
 
     def monitor(self) -> "NvmlMonitor":
         return NvmlMonitor(self._uuid)
+
+
+def _load_cublas() -> None:
+    """Its first GEMMs take 0.2 s, which can pass while the inputs are made."""
+    with suppress(RuntimeError):  # whatever needs a GEMM will say so
+        for dtype in (torch.float32, torch.bfloat16):
+            matrix = torch.empty(64, 64, dtype=dtype, device="cuda")
+            torch.mm(matrix, matrix.T)
 
 
 class PeakMeter:
