@@ -4,6 +4,8 @@ A backend is a package that imports its framework only inside its functions:
 - `open_backend(hardware)` returns a `Backend`.
 - `PRELOAD` and `PRELOAD_ENV` say what the process that workers fork from imports, and under what
   environment.
+
+These two make workers start sooner, and may be left out:
 - `keeping_forkable()` is a context for an implementation's import in that process. It raises if
   workers could no longer be forked.
 - `start_driver(device_kind)` is called in a worker that waits for its task. It takes no memory on

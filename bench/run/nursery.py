@@ -60,8 +60,8 @@ def _preload(backend: str, target: str) -> bool:
 
 
 def _get_ready(backend: str | None, device_kind: str | None) -> None:
-    if backend and device_kind:
-        import_module(backend).start_driver(device_kind)
+    if backend and device_kind and hasattr(package := import_module(backend), "start_driver"):
+        package.start_driver(device_kind)
 
 
 def _serve(control: Connection, own_lifeline: Connection, get_ready: Ready) -> NoReturn:
