@@ -179,7 +179,7 @@ def _explain(overrides: Sequence[str], error: Exception) -> str:
     if isinstance(cause, ConfigKeyError) and str(cause.full_key).startswith(f"{key}."):
         return f"{cause.full_key}: unknown key; {_suggest_key(str(cause.full_key), known)}"
     if key in known or _selects_files(override) or override.startswith("+"):
-        is_axis = override.startswith(f"{key}=[") and "List" in reason
+        is_axis = override.startswith(f"{key}=[") and "list" in reason.lower()
         return f"{override}: {reason}" + "; to sweep it, use grid, or -m and a,b" * is_axis
     if key.startswith("workload.implementations.") and "_target_" in override:
         return f"{key}: is a new implementation; put + before it"

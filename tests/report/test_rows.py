@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -88,3 +90,12 @@ def test_points_sort_by_size_and_a_copy_counts_once(tmp_path, rows):
         file = write_result(tmp_path, outcome("eager", 10), seq_len=seq_len)
     shutil.copytree(file.parent, tmp_path / "copy")
     assert [(row["seq_len"], row["runs"]) for row in rows()] == [(8, 1), (256, 1), (1024, 1)]
+
+
+def test_a_result_of_format_1_opens_whole(command):
+    code, out, err = command(Path(__file__).with_name("format_1"), "--format", "json")
+    rows = {row["implementation"]: row for row in json.loads(out)}
+    assert (code, err) == (0, "")
+    assert [row["status"] for row in rows.values()] == ["ok", "ok", "unavailable"]
+    assert rows["eager"]["median_ms"] == pytest.approx(2.948376)
+    assert rows["fused"]["speedup"] == pytest.approx(2.948376 / 5.919717)

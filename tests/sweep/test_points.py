@@ -1,0 +1,147 @@
+"""Which points a sweep file and a command line make."""
+
+import pytest
+
+from bench.run.compose import compose_config, composing, to_point
+from bench.run.plan import plan_points
+from bench.sweep.file import named_sweeps
+
+EXAMPLE = """\
+description: Loss cost against context length
+set: {workload: grpo_loss}
+grid:                            # every combination
+  model: [qwen3_4b, llama3_8b]
+zip:                             # walked together
+  seq_len: [4096, 8192, 32768]
+  batch_size: [8, 4, 1]
+exclude:
+  - {model: llama3_8b, seq_len: 32768}
+"""
+POINTS = [
+    ("qwen3_4b", 4096, 8), ("qwen3_4b", 8192, 4), ("qwen3_4b", 32768, 1),
+    ("llama3_8b", 4096, 8), ("llama3_8b", 8192, 4),
+]  # fmt: skip
+
+
+@pytest.fixture
+def points(tmp_path):
+    def plan(text, *overrides, keys=("model", "seq_len", "batch_size")):
+        file = tmp_path / "sweep.yaml"
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        found = [one.point.identity() for one in plan_points([f"sweep={file}", *overrides], False)]
+        return [tuple(identity[key] for key in keys) for identity in found]
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        EXAMPLE,
+        EXAMPLE.encode("utf-8-sig"),
+        EXAMPLE.encode("utf-16"),
+        EXAMPLE.replace("\n", "\r\n"),
+        "# A title\n\n---\n" + EXAMPLE.replace("\n", "  \n\n"),
+        EXAMPLE.replace("grid:", "Grid:"),
+        *(EXAMPLE.replace("8192", size) for size in ("8_192", '"8192"', "8k", "8K", "8192.0")),
+        EXAMPLE.replace("seq_len: 32768}", "seq_len: 32k}"),
+        EXAMPLE.replace("[qwen3_4b, llama3_8b]", "qwen3_4b, llama3_8b, qwen3_4b"),
+    ],
+    ids=range(13),
+)
+def test_however_it_is_saved(points, text):
+    assert points(text) == POINTS
+
+
+@pytest.mark.parametrize(
+    ("axis", "sizes"),
+    [
+        ("range(1k, 4k, 1k)", [1024, 2048, 3072]),
+        ("choice(8, 16)", [8, 16]),
+        ("sort(16, 8)", [8, 16]),
+        ("8k,8192,8_192,1.5k", [8192, 1536]),
+        ("[8k, '8192', 16]", [8192, 16]),
+        ("64", [64]),
+    ],
+)
+def test_an_axis_is_a_list_or_a_sweep_expression(points, axis, sizes):
+    assert [size for _, size, _ in points(f"grid:\n  seq_len: {axis}\n")] == sizes
+
+
+def test_a_glob_sweeps_a_group(points):
+    found = points("grid:\n  model: glob(qwen2_5_*)\n")
+    assert [model for model, *_ in found] == ["qwen2_5_3b", "qwen2_5_7b"]
+
+
+@pytest.mark.parametrize("size", ["8192", "8_192", '"8192"', "8k"])
+def test_sizes_on_the_command_line(size):
+    keys = ["seq_len", "model.vocab_size", "workload.implementations.trl_chunked.chunk"]
+    (planned,) = plan_points([f"{key}={size}" for key in keys] + [f"output_dir={size}"], False)
+    point = planned.point
+    chunk = point.workload.implementations["trl_chunked"]["chunk"]
+    assert (point.seq_len, point.model.vocab_size, chunk) == (8192, 8192, 8192)
+    assert point.output_dir == ("8k" if size == "8k" else "8192")
+
+
+def test_the_command_line_wins(points):
+    assert points(EXAMPLE, "model=llama3_8b") == POINTS[3:]
+    assert points(EXAMPLE, "model=tiny", "batch_size=2") == [
+        ("tiny", size, 2) for size in (4096, 8192, 32768)
+    ]
+    assert points("set: {model: tiny, seq_len: 5}", "seed=1,2", keys=["seq_len", "seed"]) == [
+        (5, 1),
+        (5, 2),
+    ]
+
+
+def test_parts_share_what_stands_beside_them(points):
+    text = """
+set: {batch_size: 3}
+parts:
+  - {set: {model: tiny}, grid: {seq_len: [8, 16]}}
+  - {set: {model: llama3_8b, batch_size: 1}}
+  - {set: {model: tiny, seq_len: 8}}
+"""
+    assert points(text) == [("tiny", 8, 3), ("tiny", 16, 3), ("llama3_8b", 4096, 1)]
+
+
+def test_an_exclusion_that_never_applies_warns(points, capsys):
+    assert len(points(EXAMPLE.replace("seq_len: 32768}", "seq_len: 32000}"))) == 6
+    assert "sweep.yaml:9: exclude: seq_len is never 32000" in capsys.readouterr().err
+
+
+def test_the_current_folders_sweeps_hide_the_shipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(plan_points(["sweep=grpo_vocab"], False)) == 4
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "sweeps/grpo_vocab.yml").write_text("grid: {seed: [1, 2]}")
+    assert len(plan_points(["sweep=grpo_vocab"], False)) == 2
+
+
+def test_the_shipped_sweeps():
+    sizes = {name: len(plan_points([f"sweep={name}"], False)) for name in named_sweeps()}
+    assert sizes == {"grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1}
+
+
+def test_quick_planning_agrees_with_hydra():
+    overrides = [
+        "model=tiny,qwen3_4b",
+        "model.tiny=true,false",
+        "seed=3,4",
+        "workload.beta=0,1e-2",
+        "workload.implementations.fused.chunk_tokens=${seed}",
+        "dtype=Float32",
+    ]
+    plan = plan_points(overrides, True)
+    assert len(plan) == 16
+    with composing():
+        for planned in plan:
+            assert repr(planned.point) == repr(to_point(compose_config(planned.overrides)))
+
+
+def test_a_file_runs_without_the_multirun_flag(desk):
+    (desk.folder / "own.yaml").write_text("zip: {seq_len: [1k, 2k], seed: [5, 6]}")
+    listed = desk.run("sweep=own.yaml", "dry_run=true").stdout
+    assert listed == "toy tiny seq_len=1024 seed=5: plain\ntoy tiny seq_len=2048 seed=6: plain\n"
+    assert desk.run("sweep=own.yaml").returncode == 0
+    assert desk.ran("seq_len") == [(1024, "plain", "ok"), (2048, "plain", "ok")]
