@@ -11,6 +11,7 @@ from hypothesis import settings
 from bench import aggregate
 from bench.run import cli
 from bench.run.processes import start_server
+from tests.launching import Desk
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -64,3 +65,8 @@ def launch(tmp_path, monkeypatch, capsys):
         return Launched(stop.value.code, out, err, rows, folder)
 
     return run
+
+
+@pytest.fixture
+def desk(tmp_path):
+    return Desk(tmp_path)

@@ -1,0 +1,105 @@
+"""The real command as a process of its own, in a folder that holds the toy workload."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from bench.report.load import load_results
+from bench.report.rows import build_report
+
+ROOT = Path(__file__).resolve().parents[1]
+TOY = ["--config-dir", "toy", "workload=toy", "measure.samples=2", "measure.warmup=0"]
+FRAGILE = "+workload.implementations.fragile={_target_:toy_kernels.fragile,_partial_:true}"
+
+
+def doubling(name, **settings):
+    fields = "".join(f",{key}:{value}" for key, value in settings.items())
+    return (
+        f"+workload.implementations.{name}={{_target_:toy_kernels.double,_partial_:true{fields}}}"
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Desk:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        shutil.copytree(ROOT / "tests/toy", folder / "toy")
+
+    @contextmanager
+    def start(self, *arguments, usual=TOY, prepare=lambda: None, **environment):
+        def in_child():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background pytest ignores it
+            prepare()
+
+        with subprocess.Popen(
+            [sys.executable, ROOT / "launch.py", *usual, *arguments],
+            cwd=self.folder,
+            env=self.environment | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=in_child,
+            process_group=0,
+        ) as launcher:
+            try:
+                yield launcher
+            finally:
+                launcher.kill()
+
+    def finish(self, launcher):
+        out, err = launcher.communicate(timeout=240)
+        assert "Traceback" not in err
+        return subprocess.CompletedProcess(launcher.args, launcher.returncode, out, err)
+
+    def run(self, *arguments, **options):
+        with self.start(*arguments, **options) as launcher:
+            return self.finish(launcher)
+
+    def resume(self, stopped):
+        """Runs the command that a stopped launch printed."""
+        _, _, *arguments = shlex.split(stopped.stderr.partition("To resume: ")[2])
+        return self.run(*arguments, usual=())
+
+    def plant(self, name):
+        (note := self.folder / name).touch()
+        return note
+
+    def results(self):
+        files = sorted(self.folder.rglob("result.json"), key=lambda file: file.stat().st_mtime_ns)
+        return [json.loads(file.read_text()) for file in files]
+
+    def ran(self, key="seed"):
+        """What has run, in the order in which it was saved."""
+        return [
+            (result["point"][key], name, outcome["status"])
+            for result in self.results()
+            for name, outcome in result["implementations"].items()
+        ]
+
+    def rows(self):
+        def refuse(message):
+            raise AssertionError(message)
+
+        return build_report(load_results([self.folder], refuse)).frame().to_dict("records")

@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench.run.bracket import Bracket, on_grid
+from tests.launching import doubling
+from tests.planted import only
+
+MIB = 2**20
+
+
+@settings(max_examples=300)
+@given(
+    start=st.sampled_from([1, 8, 4096, 2**20]),
+    limit=st.integers(1, 2**24),
+    fixed=st.floats(0, 0.9),
+    power=st.sampled_from([1, 2]),
+    visible=st.sampled_from([1, 0.9, 0.3, 0]),  # of the memory; the rest is fragmentation
+)
+def test_the_bracket_ends_at_the_largest_size_in_few_tries(start, limit, fixed, power, visible):
+    budget = 2**40
+    bracket, size, tried = Bracket(budget, 2**30), start, []
+    while size:
+        tried.append(size)
+        peak = int(visible * budget * (fixed + (1 - fixed) * (size / limit) ** power))
+        bracket.record(size, size <= limit, peak if size <= limit else 0)
+        size = bracket.next_size()
+    assert bracket.largest == on_grid(limit)
+    assert len(set(tried)) == len(tried) <= 45
+
+
+def test_each_implementation_gets_its_own_largest_size(desk):
+    entries = [
+        doubling("lean", token_bytes=MIB // 4),
+        doubling("heavy", token_bytes=10 * MIB),
+        doubling("smaller", token_bytes=300 * MIB),
+        doubling("never", token_bytes=2000 * MIB),
+        doubling("capped", token_bytes=MIB, longest=40),
+        doubling("bad", token_bytes=MIB, wrong_from=100),
+    ]
+    sweep = [*entries, "~workload.implementations.plain", "find_max=seq_len"]
+    done = desk.run(*sweep)
+    rows = {row["implementation"]: row for row in desk.rows()}
+    assert {name: (row["status"], row["seq_len"]) for name, row in rows.items()} == {
+        "lean": ("ok", 4096),
+        "heavy": ("ok", 102),
+        "smaller": ("ok", 3),
+        "never": ("oom", 1),
+        "capped": ("ok", 40),
+        "bad": ("wrong", 1024),
+    }
+    assert (rows["lean"]["winner"], rows["lean"]["samples"], done.returncode) == (True, 2, 1)
+    assert rows["heavy"]["reason"] == "seq_len=104 is oom"
+    assert "seq_len=41 is error: ValueError: too long" in rows["capped"]["reason"]
+    (line,) = [line for line in done.stdout.splitlines() if line.startswith("* lean")]
+    assert "4096" in line.split()
+    assert desk.run(*sweep, "resume=true").stdout.startswith("Resuming: 1 point already done.\n\n")
+
+
+def test_batch_size_under_each_limit(desk):
+    limits = "hardware.memory_limit_gib=0.25,0.5"
+    desk.run(doubling("own", token_bytes=MIB), "only=own", "find_max=batch_size", "-m", limits)
+    found = {row["hardware.memory_limit_gib"]: row["batch_size"] for row in desk.rows()}
+    assert found == {0.25: 32, 0.5: 64}
+
+
+@pytest.mark.parametrize("hardware", ["cpu", pytest.param("single_gpu", marks=pytest.mark.gpu)])
+def test_real_tensors_stay_within_the_limit(launch, hardware):
+    limit, seq_len = (0.02, 128) if hardware == "cpu" else (0.5, 4096)
+    usual = [only("eager"), "measure.samples=2", f"hardware.memory_limit_gib={limit}"]
+    found = launch(*usual, f"seq_len={seq_len}", "find_max=seq_len", hardware=hardware)["eager"]
+    assert found["status"] == "ok"
+    assert 0.7 * limit < found["peak_memory_gib"] <= limit
+    beyond = launch(*usual, f"seq_len={found['seq_len'] * 5 // 4}", hardware=hardware)
+    assert sorted(row["status"] for row in beyond.rows) == ["ok", "oom"]

@@ -1,0 +1,41 @@
+"""Doubles a number. It imports no framework, so that a launch of it is quick."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from bench.core.check import Deviation
+from bench.core.workload import Work, Workload
+
+
+@dataclass
+class Toy(Workload):
+    def work(self, point):
+        return Work(1, 1, 1, {})
+
+    def build(self, point, device):
+        return Problem(point)
+
+
+class Problem:
+    input_bytes = 0
+
+    def __init__(self, point):
+        self.point, self.value = point, 1 + point.seed
+
+    def setup_arguments(self):
+        return ()
+
+    def prepare(self, implementation):
+        return partial(implementation, self.value, self.point)
+
+    def check(self, outputs):
+        return {"double": Deviation(abs(outputs - 2 * self.value), 0)}
+
+    def restore_inputs(self):
+        return []
+
+    def change_inputs(self):
+        self.value += 1
+
+    def yardsticks(self):
+        return {}
