@@ -1,0 +1,67 @@
+"""What workers are forked from, and that none sees another's leavings."""
+
+import psutil
+import pytest
+
+from tests.launching import FRAGILE, wait_until
+
+MODULE = """
+import os, threading, time
+with open("imports", "a") as note:
+    note.write("i")
+calls = 0
+
+def double(value, point):
+    global calls
+    calls += 1
+    assert calls <= 5 and {condition}
+    return 2 * value
+"""
+OWN = ["+workload.implementations.own={_target_:own.double,_partial_:true}", "-m", "seed=range(3)"]
+
+
+def test_a_module_is_imported_once_and_each_point_gets_a_fresh_copy(desk):
+    (desk.folder / "own.py").write_text(MODULE.format(condition="os.environ['N'] == 'set'"))
+    assert desk.run(*OWN, "+hydra.job.env_set.N=set").returncode == 0
+    assert (desk.folder / "imports").read_text() == "i"
+
+
+def test_a_module_that_starts_a_thread_is_imported_by_each_worker(desk):
+    thread = "thread = threading.Thread(target=time.sleep, args=[600]); thread.start()"
+    (desk.folder / "own.py").write_text(MODULE.format(condition="thread.is_alive()") + thread)
+    assert desk.run(*OWN).returncode == 0
+    assert (desk.folder / "imports").read_text() == "iiii"
+
+
+@pytest.mark.parametrize(("line", "status"), [("1 / 0", "error"), ("os.abort()", "crashed")])
+def test_a_module_that_fails_to_import_costs_only_its_rows(desk, line, status):
+    (desk.folder / "own.py").write_text(f"import os; {line}")
+    desk.run(*OWN)
+    expected = [(seed, *row) for seed in range(3) for row in (("own", status), ("plain", "ok"))]
+    assert sorted(desk.ran()) == expected
+
+
+@pytest.mark.parametrize("victim", ["standby", "parent"])
+def test_the_sweep_outlives_its_idle_processes(desk, victim):
+    note = desk.plant("hangs-0")
+    with desk.start(FRAGILE, "only=fragile", "-m", "seed=0,1") as launcher:
+        wait_until(note.read_text)
+        worker = psutil.Process(int(note.read_text().split()[0]))
+        parent = worker.parent()
+        wait_until(lambda: len(parent.children()) == 2)
+        (standby,) = set(parent.children()) - {worker}
+        (standby if victim == "standby" else parent).kill()
+        worker.kill()
+        desk.finish(launcher)
+    assert desk.ran() == [(0, "fragile", "crashed"), (1, "fragile", "ok")]
+
+
+def test_hydra_callbacks_hear_of_every_point(desk):
+    (desk.folder / "own.py").write_text(
+        "class Notes:\n"
+        "    def __getattr__(self, name):\n"
+        "        return lambda **given: print('heard', name)\n"
+    )
+    out = desk.run("+hydra.callbacks.own._target_=own.Notes", "-m", "seed=0,1").stdout
+    heard = [line.split()[1] for line in out.splitlines() if line.startswith("heard")]
+    assert heard == ["on_multirun_start", *["on_job_start", "on_job_end"] * 2, "on_multirun_end"]
