@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 
-.PHONY: install run test
+.PHONY: install run test test-slurm
 
 install: .venv/installed
 
@@ -19,3 +20,11 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# Debian's packages. The tests start daemons of their own, on loopback.
+/usr/sbin/slurmctld:
+	$(APT) update
+	$(APT) install --no-install-recommends slurmctld slurmd slurm-client munge
+
+test-slurm: install /usr/sbin/slurmctld
+	$(BIN)/pytest -m slurm tests/slurm
