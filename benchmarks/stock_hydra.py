@@ -27,8 +27,8 @@ def run_point(config: DictConfig) -> None:
     started_s = time.perf_counter()
     run_trial(messages.append, Job(point, entries, outcomes, False, Path(os.devnull)))
     print("work_s", time.perf_counter() - started_s, flush=True)
-    if not gc.get_freeze_count():  # as rlsweep does after the imports, or collections are slow
-        gc.freeze()
+    gc.collect()
+    gc.freeze()  # as rlsweep does after the imports, or collections are slow
     statuses = [found.outcome.status for found in messages if isinstance(found, Finished)]
     if statuses != [Status.OK] * len(entries):
         raise RuntimeError(f"not all rows are ok: {statuses}")
