@@ -14,6 +14,35 @@ def test_the_example_of_an_own_loss_runs(launch, tmp_path, monkeypatch):
     assert (run.code, run["mine"]["status"]) == (0, "ok")
 
 
+def test_the_example_of_an_own_workload_runs_and_catches_a_fault(launch, tmp_path, monkeypatch):
+    page = Path("docs/own_workload.md").read_text()
+    for name, content in re.findall(r"# (my_bench/\S+)\n(.*?)```", page, re.S):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    (tmp_path / "faults.py").write_text(
+        "import norms\n"
+        "def no_gain(x, gain): return norms.plain(x, 1)\n"
+        "def in_place(x, gain): return x.copy_(norms.plain(x, gain))\n"
+        "def cached(x, gain, seen={}): return seen.setdefault(0, norms.plain(x, gain))\n"
+    )
+    faults = ["no_gain", "in_place", "cached"]
+    entries = [
+        f"+workload.implementations.{n}={{_target_:faults.{n},_partial_:true}}" for n in faults
+    ]
+    monkeypatch.chdir(tmp_path)
+    run = launch(*re.search(r"python launch.py (.*)", page)[1].split(), *entries)
+    statuses = {"plain": "ok", "builtin": "ok"} | dict.fromkeys(faults, "wrong")
+    assert {(r["workload.scale"], r["implementation"], r["status"]) for r in run.rows} == {
+        (scale, *row) for scale in (1, 100) for row in statuses.items()
+    }
+
+
+def test_the_example_of_a_sweep_file_makes_its_points(tmp_path):
+    file = tmp_path / "example.yaml"
+    file.write_text(re.search(r"```yaml\n(.*?)```", Path("docs/sweeps.md").read_text(), re.S)[1])
+    assert len(plan_points([f"sweep={file}"], multirun=False)) == 10
+
+
 def test_every_setting_implementation_and_flag_is_documented():
     workload = plan_points([], multirun=False)[0].point.workload
     pages = Path("docs/grpo_loss.md").read_text() + Path("docs/results.md").read_text()

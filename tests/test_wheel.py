@@ -16,6 +16,10 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     conf = run(sys.executable, "-c", "import bench.run.compose as c; print(c.CONF_DIR)", **outside)
     assert conf.strip() == str(site / "bench/conf")
+    assert (
+        len(run(site / "bin/rlsweep", "sweep=grpo_vocab", "dry_run=true", **outside).splitlines())
+        == 4
+    )
     sweep = ["model=tiny", "only=[eager,fused]", "-m", "seq_len=8,16", "measure.samples=2"]
     (tmp_path / "bench.py").write_text("raise SystemExit('a script of the same name')")
     run(site / "bin/rlsweep", *sweep, **outside)

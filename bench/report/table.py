@@ -43,11 +43,11 @@ def _print(report: Report, console: Console) -> None:
                 console.print(Padding(reason, (0, 0, 0, 2), expand=False))
         console.line()
 
-    notes = ["* the fastest that passed the check; ~ its interval overlaps the fastest's."]
+    notes = []
+    if not all(contest.setting["find_max"] for contest in report.contests):
+        notes.append("* the fastest that passed the check; ~ its interval overlaps the fastest's.")
     if any(contest.setting["find_max"] for contest in report.contests):
-        notes.append(
-            "With find_max, the largest size ranks first, and the figures are at that size."
-        )
+        notes.append("With find_max, * marks the largest size, and each row is at its own size.")
     for flag, letter in letters.items():
         notes.append(f"({letter}) {flag}: {display.FLAG_MEANINGS.get(flag, 'see the result')}.")
     for note in notes + display.footnotes(report):

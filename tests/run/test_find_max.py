@@ -54,6 +54,7 @@ def test_each_implementation_gets_its_own_largest_size(desk):
     assert "seq_len=41 is error: ValueError: too long" in rows["capped"]["reason"]
     (line,) = [line for line in done.stdout.splitlines() if line.startswith("* lean")]
     assert "4096" in line.split()
+    assert "* marks the largest" in done.stdout and "* the fastest" not in done.stdout
     assert desk.run(*sweep, "resume=true").stdout.startswith("Resuming: 1 point already done.\n\n")
 
 

@@ -83,17 +83,18 @@ def test_a_call_past_the_budget_is_sampled_once_and_flagged(launch):
 
 
 def test_a_long_launch_first_offers_a_quicker_one(launch, monkeypatch):
-    monkeypatch.setattr("bench.run.launch.LONG_LAUNCH_S", 0)
+    monkeypatch.setattr("bench.run.agenda.LONG_LAUNCH_S", 0)
     first, second, *_ = launch(only("eager"), FEW).out.splitlines()
     assert "Estimate: about" in first
     assert second == "Quicker: python launch.py workload=grpo_loss model=tiny measure=quick"
 
 
 def test_auto_dtype_is_announced_where_bf16_is_slow(launch, monkeypatch):
-    def no_bf16(point):
-        return survey(replace(point, dtype="fp32"))
+    def no_bf16(question, gpu):
+        return survey(replace(question, dtype="fp32"), gpu)
 
-    monkeypatch.setattr("bench.run.task.survey", no_bf16)
+    for module in ("launch", "runner"):
+        monkeypatch.setattr(f"bench.run.{module}.survey", no_bf16)
     run = launch(only("eager"), FEW, "dtype=auto")
     assert run["eager"]["dtype"] == "fp32"
     assert "dtype=auto is fp32 here" in run.out

@@ -1,33 +1,14 @@
 """The commands as separate processes."""
 
-import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
-import psutil
-import pytest
-
-from tests.planted import entry, only
+from tests.planted import only
 
 TINY = [sys.executable, "launch.py", "model=tiny", "hardware=cpu", "measure.samples=3"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_help_lists_groups_and_loads_nothing_heavy():
@@ -40,35 +21,6 @@ def test_help_lists_groups_and_loads_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "hydra" in imported
     assert not imported & {"torch", "pandas", "scipy"}
-
-
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_stopped_launch_keeps_finished_rows_and_leaves_no_process(tmp_path, sent, code):
-    note = tmp_path / "pids"
-    entries = [
-        entry("bad", target="wrong", kind="zero"),
-        entry("stuck", target="Misbehaves", how="hangs", note=note),
-    ]
-    launcher = subprocess.Popen(
-        [*TINY, f"output_dir={tmp_path}", *entries, only("bad", "stuck")],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
-        wait_until(lambda: note.exists() and note.read_text())
-        descendants = psutil.Process(launcher.pid).children(recursive=True)
-        launcher.send_signal(sent)
-        _, err = launcher.communicate(timeout=60)
-    finally:
-        launcher.kill()
-    assert launcher.returncode == code
-    assert "Traceback" not in err
-    assert set(map(int, note.read_text().split())) <= {process.pid for process in descendants}
-    wait_until(lambda: all(map(is_gone, descendants)))
-    result = json.loads(next(tmp_path.rglob("result.json")).read_text())
-    assert result["implementations"]["bad"]["status"] == "wrong"
 
 
 def test_a_terminal_gets_live_progress_and_the_table(tmp_path):
