@@ -3,6 +3,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from bench.kernels.decode import decoder
 from bench.kernels.grpo import head, loss
 
 
@@ -26,3 +27,14 @@ def route(request, monkeypatch):
         for user in (head, loss):
             monkeypatch.setattr(user, "select_workspace", lambda weight: module.TritonWorkspace)
     return Route("cpu", torch.float32, 1e-4)
+
+
+@pytest.fixture(params=["torch", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def decoder_device(request, monkeypatch):
+    """Each way that the decoder runs."""
+    if request.param == "interpreted":
+        if torch.cuda.is_available():
+            pytest.skip("Triton compiles here")
+        ops = pytest.importorskip("bench.kernels.decode.triton_ops")
+        monkeypatch.setattr(decoder, "select_ops", lambda device: ops)
+    return "cuda" if request.param == "gpu" else "cpu"

@@ -1,0 +1,30 @@
+"""Work that is split to fill the GPU. The next kernel sums the parts, in a fixed order."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+PROGRAMS_PER_PROCESSOR = 2
+INTERPRETED_PROCESSORS = 8
+
+
+@cache
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETED_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def count_parts(programs: int, most: int, device: torch.device) -> int:
+    """Into how many to split each of `programs`, so that all still run at once."""
+    return max(1, min(most, PROGRAMS_PER_PROCESSOR * processors(device) // programs))
+
+
+@triton.jit
+def sum_parts(pointers: tl.tensor, mask: tl.tensor, stride: int, PARTS: tl.constexpr) -> tl.tensor:
+    total = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(pointers + part * stride, mask, other=0.0).to(tl.float32)
+    return total
