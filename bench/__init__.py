@@ -1,6 +1,6 @@
 """rlsweep: benchmark sweeps for the hot paths of LLM reinforcement learning."""
 
 from bench.core.errors import Unavailable
-from bench.core.phases import phase
+from bench.core.phases import note_memory, phase
 
-__all__ = ["Unavailable", "phase"]
+__all__ = ["Unavailable", "note_memory", "phase"]

@@ -30,6 +30,7 @@ class Sample:
 
 class MemoryMeter(Protocol):
     peak_bytes: int  # above what was in use on entry; set on exit
+    held_bytes: dict[str, int]  # likewise, at each moment of `note_memory`
 
     def forget_peak(self) -> None: ...
 

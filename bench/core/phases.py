@@ -1,35 +1,60 @@
-"""Named parts of a timed call."""
+"""Named parts of a timed call, and named moments of a metered one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Span = tuple[str, Any, Any]  # a name and two of the backend's clock marks
 
 _recording: ContextVar[tuple[Callable[[], Any], list[Span]] | None] = ContextVar(
     "recording", default=None
 )
+_noting: ContextVar[Callable[[str], None] | None] = ContextVar("noting", default=None)
 
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
     """Times the enclosed code as the column `<name>_ms`. Outside a timed call it does nothing."""
+    end = start_phase(name)
+    yield
+    end()
+
+
+def start_phase(name: str) -> Callable[[], None]:
+    """For a phase that ends in a callback. Unless what this returns is called, it has no column."""
     recording = _recording.get()
     if recording is None:
-        yield
-        return
+        return lambda: None
     mark, spans = recording
     start = mark()
-    yield
-    spans.append((name, start, mark()))
+    return lambda: spans.append((name, start, mark()))
+
+
+def note_memory(name: str) -> None:
+    """Gives the memory now in use the column `<name>_gib`. It costs a timed call nothing."""
+    if note := _noting.get():
+        note(name)
 
 
 @contextmanager
 def record_phases(mark: Callable[[], Any]) -> Iterator[list[Span]]:
     spans: list[Span] = []
-    token = _recording.set((mark, spans))
-    try:
+    with _holding(_recording, (mark, spans)):
         yield spans
+
+
+@contextmanager
+def record_moments(note: Callable[[str], None]) -> Iterator[None]:
+    with _holding(_noting, note):
+        yield
+
+
+@contextmanager
+def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
     finally:
-        _recording.reset(token)
+        variable.reset(token)

@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import MISSING
 
 from bench.core.errors import InputError, require_choice, require_positive, require_range
+from bench.core.model import RANDOM, ModelConfig
 from bench.core.sampling import MeasureConfig
 
 AXES = ("seq_len", "batch_size", "dtype", "seed")
@@ -19,16 +20,7 @@ MAX_BATCH_SIZE = 2**20
 MAX_TIMEOUT_S = 7 * 24 * 3600
 SEARCH_CEILINGS = {"seq_len": MAX_SIZE, "batch_size": MAX_BATCH_SIZE}  # by `find_max`
 # Keys of a point's identity that are usually null, and that a stored result may lack.
-OPTIONAL_KEYS = ("hardware.memory_limit_gib", "find_max")
-
-
-@dataclass
-class ModelConfig:
-    name: str = MISSING
-    hidden_size: int = MISSING
-    vocab_size: int = MISSING
-    tiny: bool = False  # selects the workload's small default sizes
-    id: str | None = None  # the hub name or folder that the shapes are read from
+OPTIONAL_KEYS = ("hardware.memory_limit_gib", "find_max", "model.weights")
 
 
 @dataclass
@@ -106,8 +98,12 @@ class Point:
         require_range("seed", self.seed, 0, 2**32 - 1)
         if self.dtype is not None:
             require_choice("dtype", self.dtype, ["auto", *DTYPE_BYTES])
-        require_range("model.hidden_size", self.model.hidden_size, 1, MAX_SIZE)
-        require_range("model.vocab_size", self.model.vocab_size, 2, MAX_SIZE)
+        self.model.validate()
+        if self.model.weights != RANDOM and "weights" not in self.workload.model_keys(self.model):
+            raise InputError(
+                f"model.weights={self.model.weights}: workload {self.workload.name} takes only "
+                "the model's shapes"
+            )
         require_range("timeout_s", self.timeout_s, 0.001, MAX_TIMEOUT_S)
         if self.find_max is not None:
             sizes = [axis for axis in SEARCH_CEILINGS if axis in self.workload.axes]
@@ -118,7 +114,7 @@ class Point:
 
     def identity(self) -> dict[str, Any]:
         """What is computed, and where, under the command line's keys."""
-        shape = {k: v for k, v in vars(self.model).items() if k not in ("name", "tiny", "id")}
+        shape = self.workload.model_keys(self.model)
         return {
             "workload": self.workload.name,
             "model": self.model.name,

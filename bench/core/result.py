@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from bench.core.backend import Ceilings, Sample
+from bench.core.backend import Ceilings, MemoryMeter, Sample
 from bench.core.check import Deviation
 from bench.core.workload import Work
 
@@ -50,11 +50,19 @@ class Outcome:
     peak_memory_bytes: int | None = None
     extra_memory_bytes: int | None = None
     flags: list[str] = field(default_factory=list)
+    held_memory_bytes: dict[str, int] = field(default_factory=dict)  # at named moments
+    metrics: dict[str, float] = field(default_factory=dict)
+    texts: list[str] = field(default_factory=list)
 
     def add_sample(self, sample: Sample) -> None:
         self.samples_ms.append(sample.ms)
         for name, ms in sample.phases_ms.items():
             self.phases_ms.setdefault(name, []).append(ms)
+
+    def record_memory(self, meter: MemoryMeter, input_bytes: int, output_bytes: int) -> None:
+        self.peak_memory_bytes = input_bytes + meter.peak_bytes
+        self.extra_memory_bytes = max(0, meter.peak_bytes - output_bytes)
+        self.held_memory_bytes = {name: input_bytes + n for name, n in meter.held_bytes.items()}
 
     def flag(self, *flags: str) -> None:
         self.flags = sorted({*self.flags, *flags})

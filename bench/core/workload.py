@@ -4,15 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from omegaconf import MISSING
 
 from bench.core.backend import Ceilings, Device
 from bench.core.check import Deviation
+from bench.core.model import HEAD_KEYS, ModelConfig
 
 if TYPE_CHECKING:
     from bench.core.point import Point
+
+
+@dataclass(frozen=True)
+class PhaseWork:
+    """The least that a phase must do. It gives the column `<phase>_floor_ratio`."""
+
+    flops: float
+    bytes_moved: float
+    steps: int | None = None  # gives the column `<phase>_step_ms`
+
+    def floor_ms(self, ceilings: Ceilings) -> float:
+        compute_s = self.flops / ceilings.gemm_flops_per_s
+        return 1e3 * max(compute_s, self.bytes_moved / ceilings.copy_bytes_per_s)
 
 
 @dataclass(frozen=True)
@@ -23,10 +37,11 @@ class Work:
     bytes_moved: float
     bytes_resident: float  # inputs and outputs
     counts: dict[str, float]  # each becomes the column `<name>_per_s`
+    phases: dict[str, PhaseWork] = field(default_factory=dict)  # that follow one another
 
     def floor_ms(self, ceilings: Ceilings) -> float:
-        compute_s = self.flops / ceilings.gemm_flops_per_s
-        return 1e3 * max(compute_s, self.bytes_moved / ceilings.copy_bytes_per_s)
+        whole_ms = PhaseWork(self.flops, self.bytes_moved).floor_ms(ceilings)
+        return max(whole_ms, sum(phase.floor_ms(ceilings) for phase in self.phases.values()))
 
 
 class Inputs(Protocol):
@@ -57,6 +72,24 @@ class Problem(Inputs, Protocol):
         """Unchecked work to time in the same rounds; each gives the column `<name>_ratio`."""
 
 
+@runtime_checkable
+class Probing(Protocol):
+    """A problem whose first check wants more outputs than a timed call makes."""
+
+    def prepare_probe(self, implementation: Callable[..., Any]) -> Callable[[], Any]: ...
+
+
+@runtime_checkable
+class Describing(Protocol):
+    """A problem with more to say of outputs that have passed the check."""
+
+    def metrics(self, outputs: Any) -> dict[str, float]:
+        """By column."""
+
+    def texts(self, outputs: Any) -> list[str]:
+        """Kept in the result, and printed under `workload.show_text`."""
+
+
 @dataclass
 class Workload:
     """The schema of a `conf/workload` file. Subclasses add settings, and import no framework."""
@@ -67,11 +100,21 @@ class Workload:
     baseline: str = MISSING  # the implementation that `speedup` is relative to
     axes: list[str] = field(default_factory=list)  # the common axes that it uses
     implementations: dict[str, Any] = field(default_factory=dict)
+    tables: list[list[str]] = field(default_factory=list)  # of metrics, shown below the main one
+    show_text: bool = False
 
     def settings(self) -> dict[str, Any]:
         """The subclass's own fields: those that say what is computed."""
         common = {entry.name for entry in fields(Workload)}
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in common}
+
+    def model_keys(self, model: ModelConfig) -> dict[str, Any]:
+        """What it takes from the model, and so what tells its points apart."""
+        return {name: getattr(model, name) for name in HEAD_KEYS}
+
+    def can_time_first_call(self, point: Point) -> bool:
+        """Whether, less compilation, it may be the only sample of calls that are slow."""
+        return True
 
     def validate(self, point: Point) -> None:
         """Raises InputError for settings that cannot run."""

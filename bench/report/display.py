@@ -1,6 +1,6 @@
 """What a reader is shown of a contest, in the terminal and in Markdown alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bench.core.point import as_typed
@@ -43,7 +43,11 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
         return "" if row.get(column) is None else spell(row[column])
 
     low, high = cell("ci_low_ms", figure), cell("ci_high_ms", figure)
-    ratios = [column for column in report.metric_columns if column.endswith("_ratio")]
+    ratios = [
+        column
+        for column in _measured(contest, report.metric_columns)
+        if column.endswith("_ratio") and not column.endswith("_floor_ratio")
+    ]
     axis = contest.setting["find_max"]
     largest = cell(axis, str) if row.get("status") == "ok" else ""
     return {
@@ -56,6 +60,40 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
         **({} if axis else {"speedup": cell("speedup")}),
         **{column.replace("_ratio", " ratio"): cell(column) for column in ["floor_ratio", *ratios]},
     }
+
+
+def metric_tables(report: Report, contest: Contest) -> Iterator[list[dict[str, str]]]:
+    """The workload's own tables: of each `ok` row, its cells by heading."""
+    rows = [row for row in contest.rows if row["status"] == "ok"]
+    for columns in (_measured(contest, table) for table in contest.tables):
+        if rows and columns:
+            yield [
+                {"implementation": row_name(report, row)}
+                | {_heading(column): _spell(row.get(column)) for column in columns}
+                for row in rows
+            ]
+
+
+def texts(contest: Contest) -> Iterator[tuple[str, str]]:
+    """Each distinct text of an implementation, after a label with the rows that have it."""
+    for name, written in contest.texts.items():
+        rows_of: dict[str, list[str]] = {}
+        for number, text in enumerate(written, 1):
+            rows_of.setdefault(text, []).append(str(number))
+        for text, rows in rows_of.items():
+            yield f"{name}, row{'s' * (len(rows) > 1)} {', '.join(rows)}:", text
+
+
+def _measured(contest: Contest, columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if any(row.get(name) is not None for row in contest.rows)]
+
+
+def _heading(column: str) -> str:
+    return column.replace("_per_s", "/s").replace("_gib", " GiB").replace("_", " ")
+
+
+def _spell(value: object) -> str:
+    return figure(value) if isinstance(value, float) else "" if value is None else str(value)
 
 
 def flags_of(row: dict[str, Any]) -> list[str]:

@@ -29,12 +29,19 @@ def as_markdown(report: Report) -> str:
                     "notes": markdown_text("; ".join(filter(None, notes))),
                 }
             )
-        align = ["left", "left", *["right"] * (len(cells[0]) - 3), "left"]
         parts.append(f"### {markdown_text(display.title(report, contest))}")
-        parts.append(
-            pd.DataFrame(cells).to_markdown(index=False, disable_numparse=True, colalign=align)
-        )
+        parts.append(_markdown_table(cells))
+        for table in display.metric_tables(report, contest):
+            escaped = [{markdown_text(k): markdown_text(v) for k, v in r.items()} for r in table]
+            parts.append(_markdown_table(escaped))
+        parts += [markdown_text(" ".join(labelled)) for labelled in display.texts(contest)]
     return "\n\n".join([*parts, *map(markdown_text, display.footnotes(report))]) + "\n"
+
+
+def _markdown_table(cells: list[dict[str, str]]) -> str:
+    words = ("implementation", "status", "notes")
+    align = ["left" if heading in words else "right" for heading in cells[0]]
+    return pd.DataFrame(cells).to_markdown(index=False, disable_numparse=True, colalign=align)
 
 
 def as_csv(report: Report) -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from bench.core.backend import Ceilings, Device
 from bench.core.check import Deviation
 from bench.core.errors import InputError, describe
 from bench.core.result import FORMAT_VERSION, RESULT_FILE, Outcome, Result, Status
-from bench.core.workload import Work
+from bench.core.workload import PhaseWork, Work
 from bench.report.rows import build_report
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -75,13 +76,18 @@ def _to_result(record: dict[str, Any]) -> Result:
     Device(**record["provenance"]["device"])
     parts: dict[str, Any] = {
         "id": str(record["id"]),
-        "work": Work(**record["work"]),
+        "work": _to_work(record["work"]),
         "ceilings": Ceilings(**record["ceilings"]),
         "implementations": {
             name: _to_outcome(outcome) for name, outcome in record["implementations"].items()
         },
     }
     return Result(**record | parts)
+
+
+def _to_work(record: dict[str, Any]) -> Work:
+    phases = {name: PhaseWork(**work) for name, work in record.get("phases", {}).items()}
+    return replace(Work(**record), phases=phases)
 
 
 def _to_outcome(record: dict[str, Any]) -> Outcome:
@@ -92,8 +98,10 @@ def _to_outcome(record: dict[str, Any]) -> Outcome:
     parts["status"] = Status(record["status"])
     outcome = Outcome(**record | parts)
     texts = [outcome.name, outcome.reason or "", outcome.known_issue or "", *outcome.flags]
-    if not all(isinstance(text, str) for text in texts):
+    if not all(isinstance(text, str) for text in (*texts, *outcome.texts)):
         raise ValueError(f"{outcome.name} has a name, reason or flag that is not text")
+    if not all(map(math.isfinite, outcome.metrics.values())):
+        raise ValueError(f"{outcome.name} has a metric that is not a finite number")
     if not all(0 < ms < math.inf for ms in outcome.samples_ms):
         raise ValueError(f"{outcome.name} has a sample that is not a positive time")
     if outcome.status == Status.OK and not outcome.samples_ms:

@@ -1,6 +1,6 @@
 """One row from the replicates of an implementation at a point."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -55,24 +55,39 @@ def measurements(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def metrics(runs: Sequence[Run]) -> dict[str, float]:
-    """The workload's own columns: rates, phases, ratios to its yardsticks, and errors."""
+    """The workload's own columns: rates, phases, ratios, memory, its metrics, and errors."""
     samples: list[float] = []
     series: dict[str, list[float]] = {}
     errors: dict[str, float] = {}
-    for outcome in (run.outcome for run in runs):
-        samples += outcome.samples_ms
-        for name, times in outcome.phases_ms.items():
-            series.setdefault(f"{name}_ms", []).extend(times)
-        for name, times in outcome.yardsticks_ms.items():
-            if times and outcome.samples_ms:
-                ratio = median(outcome.samples_ms) / median(times)
-                series.setdefault(f"{name}_ratio", []).append(ratio)
-        for name, found in (*outcome.check.items(), *outcome.recheck.items()):
+    for run in runs:
+        samples += run.outcome.samples_ms
+        for column, values in _series(run):
+            series.setdefault(column, []).extend(values)
+        for name, found in (*run.outcome.check.items(), *run.outcome.recheck.items()):
             if found.error is not None:
                 errors[f"{name}_error"] = max(found.error, errors.get(f"{name}_error", 0.0))
     counts = runs[-1].result.work.counts if samples else {}
     rates = {f"{name}_per_s": 1e3 * count / median(samples) for name, count in counts.items()}
     return rates | {name: median(values) for name, values in series.items()} | errors
+
+
+def _series(run: Run) -> Iterator[tuple[str, list[float]]]:
+    """Columns, each with this run's share of the values whose median it is."""
+    outcome, result = run.outcome, run.result
+    for name, times in outcome.phases_ms.items():
+        yield f"{name}_ms", times
+        if work := result.work.phases.get(name):
+            if work.steps:
+                yield f"{name}_step_ms", [ms / work.steps for ms in times]
+            if floor_ms := work.floor_ms(result.ceilings):
+                yield f"{name}_floor_ratio", [ms / floor_ms for ms in times]
+    for name, times in outcome.yardsticks_ms.items():
+        if times and outcome.samples_ms:
+            yield f"{name}_ratio", [median(outcome.samples_ms) / median(times)]
+    for name, size in outcome.held_memory_bytes.items():
+        yield f"{name}_gib", [size / GIB]
+    for name, value in outcome.metrics.items():
+        yield name, [value]
 
 
 def _largest_gib(sizes: Iterable[int | None]) -> float | None:

@@ -27,6 +27,8 @@ class Contest:
     baseline: str
     typed_keys: list[str]  # those of the point that a command line set
     versions: dict[str, str]  # of all the libraries that ran
+    tables: list[list[str]]  # the workload's metrics to show below the main table
+    texts: dict[str, list[str]]  # by implementation, where they were asked for
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,16 @@ def _contest(
     for row in rows:
         row["winner"] = row is rows[0] and row["status"] == "ok"
     typed = set(map(override_key, latest.provenance["overrides"]))
-    return Contest(setting, rows, baseline, [key for key in setting if key in typed], versions)
+    workload = latest.config["workload"]
+    tables = [[str(column) for column in table] for table in workload.get("tables", ())]
+    texts = {
+        run.outcome.name: run.outcome.texts
+        for runs in pools
+        for run in runs
+        if workload.get("show_text") and run.outcome.texts
+    }
+    typed_keys = [key for key in setting if key in typed]
+    return Contest(setting, rows, baseline, typed_keys, versions, tables, texts)
 
 
 def _rank(row: dict[str, Any], axis: str | None) -> tuple[float, ...]:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Iterable
 from string import ascii_lowercase
 
 from rich.console import Console
@@ -42,6 +43,14 @@ def _print(report: Report, console: Console) -> None:
                 reason = _text(f"{display.row_name(report, row)}: {row['reason']}")
                 console.print(Padding(reason, (0, 0, 0, 2), expand=False))
         console.line()
+        for cells in display.metric_tables(report, contest):
+            console.print(_metric_table(cells))
+            console.line()
+        for label, text in display.texts(contest):
+            console.print(_text(label, "bold"))
+            for line in text.splitlines():
+                console.print(Padding(_text(line), (0, 0, 0, 2), expand=False))
+            console.line()
 
     notes = []
     if not all(contest.setting["find_max"] for contest in report.contests):
@@ -55,12 +64,9 @@ def _print(report: Report, console: Console) -> None:
 
 
 def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:
-    table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False, header_style="underline")
-    table.add_column("", width=1)
-    table.add_column("implementation", overflow="fold")
+    table = _blank_table()
     table.add_column("status", no_wrap=True)
-    for heading in display.figures(report, contest, {}):
-        table.add_column(Text(printable(heading).replace(" ", "\n")), justify="right", no_wrap=True)
+    _add_figure_columns(table, display.figures(report, contest, {}))
     for row in contest.rows:
         marks = ",".join(letters[flag] for flag in display.flags_of(row))
         table.add_row(
@@ -71,6 +77,26 @@ def _table(report: Report, contest: Contest, letters: dict[str, str]) -> Table:
             style="bold green" if row["winner"] else STATUS_STYLES.get(row["status"], "red"),
         )
     return table
+
+
+def _metric_table(rows: list[dict[str, str]]) -> Table:
+    table = _blank_table()
+    _add_figure_columns(table, list(rows[0])[1:])
+    for cells in rows:
+        table.add_row("", *map(_text, cells.values()))
+    return table
+
+
+def _blank_table() -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False, header_style="underline")
+    table.add_column("", width=1)
+    table.add_column("implementation", overflow="fold")
+    return table
+
+
+def _add_figure_columns(table: Table, headings: Iterable[str]) -> None:
+    for heading in headings:
+        table.add_column(Text(printable(heading).replace(" ", "\n")), justify="right", no_wrap=True)
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -20,9 +20,10 @@ from yaml import YAMLError
 
 from bench.core.errors import InputError, describe, first_line, suggest
 from bench.core.files import shipped_folder
+from bench.core.hub import model_name, model_shape
+from bench.core.model import RANDOM
 from bench.core.point import Point, override_key
 from bench.core.workload import Workload
-from bench.run.hub import model_name, model_shape
 from bench.sweep.file import named_sweeps
 
 T = TypeVar("T")
@@ -41,7 +42,9 @@ ConfigStore.instance().store(name="point_schema", node=Point)
 OmegaConf.register_new_resolver("if_tiny", _if_tiny, replace=True)
 OmegaConf.register_new_resolver("hub_name", model_name, replace=True)
 OmegaConf.register_new_resolver("hub_shape", model_shape, replace=True)
-OmegaConf.register_new_resolver("sweep_names", lambda: ", ".join(named_sweeps()), replace=True)
+OmegaConf.register_new_resolver(
+    "sweep_names", lambda: ", ".join(sorted(named_sweeps())), replace=True
+)
 
 
 def allow_imports_from(config_dir: Path | None) -> None:
@@ -88,9 +91,8 @@ def to_point(config: DictConfig) -> Point:
         raise explain_value(error) from None
     point = _validated(Point, values, "")
     point.workload = _validated(workload_class(point.workload), point.workload, "workload.")
-    if point.model.id and not any(
-        OmegaConf.is_interpolation(config.model, k) for k in config.model
-    ):
+    is_preset = not any(OmegaConf.is_interpolation(config.model, key) for key in config.model)
+    if point.model.id and is_preset and point.model.weights == RANDOM:
         raise InputError(f"model.id={point.model.id}: needs model=hf, not {point.model.name}")
     require_valid(point)
     return point

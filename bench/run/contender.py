@@ -8,7 +8,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from bench.core.backend import Backend
-from bench.core.errors import Unavailable, describe, first_line
+from bench.core.errors import InputError, Unavailable, describe, first_line
 from bench.core.point import HardwareConfig
 from bench.core.result import Status
 from bench.run.entries import Entry
@@ -61,6 +61,14 @@ def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Stat
     if while_building and isinstance(error, TypeError) and "required positional" in str(error):
         return Status.ERROR, f"{describe(error)}; a plain function needs _partial_: true"
     return Status.ERROR, describe(error)
+
+
+def classify_for_all(error: BaseException, backend: Backend) -> tuple[Status, str]:
+    """Of a failure in the workload's own code."""
+    if isinstance(error, InputError | Unavailable):
+        return Status.ERROR if isinstance(error, InputError) else Status.UNAVAILABLE, str(error)
+    status = Status.OOM if backend.is_out_of_memory(error) else Status.ERROR
+    return status, f"in the inputs or the reference: {describe(error)}"
 
 
 def _is_hydra_wrapper(error: BaseException) -> bool:

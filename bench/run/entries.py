@@ -20,6 +20,7 @@ MAX_VARIANTS = 1000
 # Keys that are the harness's, with their types; all others are passed to `_target_`.
 RESERVED = {
     "requires": (list, "a list such as [trl>=1.20]"),
+    "install": (str, "a command"),
     "device": (str, "cpu or gpu"),
     "enabled": (bool, "true or false"),
     "known_issue": (str, "a text"),
@@ -36,6 +37,7 @@ class Entry:
     requires: tuple[str, ...] = ()
     device: str | None = None
     known_issue: str | None = None
+    install: str | None = None
 
     @property
     def top_module(self) -> str:
@@ -47,7 +49,7 @@ class Entry:
         return {name: version for name in names if (version := _installed_version(name))}
 
     def install_line(self) -> str:
-        return shlex.join(["pip", "install", *self.requires])
+        return self.install or shlex.join(["pip", "install", *self.requires])
 
     def obstacle(self, device: Device) -> str | None:
         """What is known, without importing it, to keep this from running."""
@@ -110,14 +112,13 @@ def _expand(name: str, config: object) -> list[Entry]:
         raise InputError(f"{key}.variants: makes more than {MAX_VARIANTS} rows")
 
     arguments = {field: value for field, value in config.items() if field not in RESERVED}
+    texts = {field: config.get(field) for field in ("device", "known_issue", "install")}
     entries = {}
     for values in itertools.product(*variants.values()):
         chosen = dict(zip(variants, values, strict=True))
         label = ",".join(f"{parameter}={as_typed(value)}" for parameter, value in chosen.items())
         row = f"{name}[{label}]" if label else name
-        entries[row] = Entry(
-            row, arguments | chosen, requires, config.get("device"), config.get("known_issue")
-        )
+        entries[row] = Entry(row, arguments | chosen, requires, **texts)
     return list(entries.values())
 
 

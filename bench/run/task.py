@@ -47,7 +47,9 @@ class Task:
 
     @property
     def single_call(self) -> bool:
-        return not self.point.profile and self.point.measure.allows_one_call(self.floor_ms)
+        point = self.point
+        is_slow = point.measure.allows_one_call(self.floor_ms)
+        return is_slow and not point.profile and point.workload.can_time_first_call(point)
 
     @property
     def estimate(self) -> Estimate:

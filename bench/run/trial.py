@@ -8,13 +8,13 @@ from typing import Any
 
 from bench.core.backend import Sample
 from bench.core.check import Deviation, explain_failures
-from bench.core.errors import describe
 from bench.core.result import Status
 from bench.core.sampling import take_turns
-from bench.core.workload import Problem
+from bench.core.workload import Describing, Probing, Problem
 from bench.run.contender import (
     Contender,
     classify,
+    classify_for_all,
     import_target,
     limiting_memory,
     require_within_limit,
@@ -63,9 +63,8 @@ class Trial:
             pass
         except Exception as error:
             traceback.print_exc()
-            status = Status.OOM if self._backend.is_out_of_memory(error) else Status.ERROR
             for name in list(self._open):
-                self._fail(name, status, f"in the inputs or the reference: {describe(error)}")
+                self._fail(name, *classify_for_all(error, self._backend))
 
     def _check_each_alone(self) -> None:
         resident = self._backend.release_memory()
@@ -95,20 +94,18 @@ class Trial:
             with limiting_memory(backend, hardware):
                 outcome.setup_ms = self._set_up(name)
                 compiled_ms = backend.compile_ms()
-                first, outputs = self._call(name, "first call")
+                first, outputs = self._call(name, "first call", probe=True)
             outcome.first_call_ms = first.ms
             outcome.compile_ms = backend.compile_ms() - compiled_ms
-            output_bytes = backend.size_of(outputs)
             if not self._job.single_call:
                 self._judge(name, outputs, outcome.check)
                 del outputs
                 # The first call's peak includes autotuning; the second is what a user sees.
                 meter.forget_peak()
                 with limiting_memory(backend, hardware):
-                    self._call(name, "measuring memory")
-        outcome.peak_memory_bytes = self._problem.input_bytes + meter.peak_bytes
-        outcome.extra_memory_bytes = max(0, meter.peak_bytes - output_bytes)
-        require_within_limit(outcome.peak_memory_bytes, hardware)
+                    outputs = self._call(name, "measuring memory")[1]
+        outcome.record_memory(meter, self._problem.input_bytes, backend.size_of(outputs))
+        require_within_limit(self._problem.input_bytes + meter.peak_bytes, hardware)
         if self._job.single_call:
             monitor.poll()
             outcome.flag("single_call", *monitor.flags())
@@ -116,6 +113,11 @@ class Trial:
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - outcome.compile_ms, phases_ms))
             self._judge(name, outputs, outcome.check)
+        elif outcome.status == Status.OK and isinstance(self._problem, Probing | Describing):
+            self._judge(name, outputs, outcome.check)  # in the form that is timed
+        if outcome.status == Status.OK and isinstance(self._problem, Describing):
+            outcome.metrics = self._problem.metrics(outputs)
+            outcome.texts = self._problem.texts(outputs)
         self._close(name)
 
     def _warm_up(self) -> None:
@@ -206,10 +208,12 @@ class Trial:
         self._contenders[name].step("setup", *self._problem.setup_arguments())
         return 1e3 * (time.perf_counter() - started_s)
 
-    def _call(self, name: str, activity: str) -> tuple[Sample, Any]:
+    def _call(self, name: str, activity: str, probe: bool = False) -> tuple[Sample, Any]:
         self._send(Step(activity, name, limited=True))
         contender = self._contenders[name]
         contender.step("reset")
+        if probe and isinstance(self._problem, Probing):
+            return self._time(self._problem.prepare_probe(contender.function))
         return self._time(self._problem.prepare(contender.function))
 
     def _time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:

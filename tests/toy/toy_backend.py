@@ -11,7 +11,7 @@ from bench.core.errors import InputError
 PRELOAD = ()
 PRELOAD_ENV = {}
 MEMORY_BYTES = 2**30
-ledger = SimpleNamespace(peak_bytes=0, forget_peak=lambda: None)
+ledger = SimpleNamespace(peak_bytes=0, held_bytes={}, forget_peak=lambda: None)
 keeping_forkable = nullcontext
 
 

@@ -13,10 +13,12 @@ import torch
 
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.core.backend import Device
+from bench.core.phases import record_moments
 
 # The instructions without which PyTorch's 16-bit GEMMs are 5 to 100 times slower than fp32.
 GEMM_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
 PEAK_MARKER = "rlsweep::forget_peak"
+MOMENT_MARKER = "rlsweep::moment::"
 
 
 class CpuBackend(TorchBackend):
@@ -50,7 +52,11 @@ class CpuBackend(TorchBackend):
     @contextmanager
     def meter_memory(self) -> Iterator["AllocationMeter"]:
         meter = AllocationMeter()
-        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        with (
+            torch.autograd.profiler.profile(profile_memory=True) as profiler,
+            _recording_operators(False),  # a decoder runs millions, and only allocations count
+            record_moments(lambda name: _leave_marker(MOMENT_MARKER + name)),
+        ):
             yield meter
         assert profiler.kineto_results is not None
         in_use = 0
@@ -60,6 +66,8 @@ class CpuBackend(TorchBackend):
                 meter.peak_bytes = max(meter.peak_bytes, in_use)
             elif event.name() == PEAK_MARKER:
                 meter.peak_bytes = in_use
+            elif event.name().startswith(MOMENT_MARKER):
+                meter.held_bytes[event.name().removeprefix(MOMENT_MARKER)] = in_use
 
     def limit_memory(self, limit_bytes: int) -> AbstractContextManager[None]:
         return nullcontext()  # the CPU allocator has no limit
@@ -78,11 +86,26 @@ class CpuBackend(TorchBackend):
 class AllocationMeter:
     """The CPU allocator keeps no peak, so its events are replayed from the profiler."""
 
-    peak_bytes = 0
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+        self.held_bytes: dict[str, int] = {}
 
     def forget_peak(self) -> None:
-        with torch.profiler.record_function(PEAK_MARKER):
-            pass
+        _leave_marker(PEAK_MARKER)
+
+
+def _leave_marker(name: str) -> None:
+    with _recording_operators(True), torch.profiler.record_function(name):
+        pass
+
+
+@contextmanager
+def _recording_operators(enabled: bool) -> Iterator[None]:
+    torch._C._autograd._enable_record_function(enabled)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(not enabled)
 
 
 class LoadMonitor:

@@ -12,6 +12,7 @@ import torch
 
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.core.backend import Device, Sample
+from bench.core.phases import record_moments
 
 THROTTLE_REASONS = (
     pynvml.nvmlClocksThrottleReasonSwPowerCap
@@ -70,10 +71,10 @@ class CudaBackend(TorchBackend):
     def meter_memory(self) -> Iterator["PeakMeter"]:
         self._loader.join()
         meter = PeakMeter()
-        before = torch.cuda.memory_allocated()
         meter.forget_peak()
-        yield meter
-        meter.peak_bytes = torch.cuda.max_memory_allocated() - before
+        with record_moments(meter.note):
+            yield meter
+        meter.peak_bytes = torch.cuda.max_memory_allocated() - meter.before_bytes
 
     @contextmanager
     def limit_memory(self, limit_bytes: int) -> Iterator[None]:
@@ -111,7 +112,12 @@ def _load_cublas() -> None:
 
 
 class PeakMeter:
-    peak_bytes = 0
+    def __init__(self) -> None:
+        self.before_bytes, self.peak_bytes = torch.cuda.memory_allocated(), 0
+        self.held_bytes: dict[str, int] = {}
+
+    def note(self, name: str) -> None:
+        self.held_bytes[name] = torch.cuda.memory_allocated() - self.before_bytes
 
     def forget_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()

@@ -1,19 +1,23 @@
 """A model's shapes from the config.json of a hub model or a folder, with no weights."""
 
 import json
+from copy import deepcopy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from bench.core.errors import InputError, describe, first_line
+from bench.core.model import HEAD_KEYS, SHAPE_KEYS
 
 CONFIG_FILE = "config.json"
 MAX_CONFIG_BYTES = 16 * 2**20
 # In order of preference. OPT-350m projects its hidden states to a narrower LM head.
-FIELDS = {
+FIELDS = {name: (name,) for name in SHAPE_KEYS} | {
     "hidden_size": ("word_embed_proj_dim", "hidden_size", "d_model", "n_embd"),
     "vocab_size": ("vocab_size", "padded_vocab_size"),
+    "intermediate_size": ("intermediate_size", "ffn_dim", "n_inner"),
+    "layer_width": ("hidden_size",),
 }
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
@@ -24,23 +28,33 @@ def model_name(model_id: str | None) -> str:
     return str(Path(model_id))
 
 
-def model_shape(model_id: str | None, name: str) -> int:
-    config = _text_config(model_name(model_id))
-    for field in FIELDS[name]:
-        if isinstance(config.get(field), int):
-            return int(config[field])
-    raise InputError(f"model.id={model_id}: its {CONFIG_FILE} has no {name}; add model.{name}=")
+def model_shape(model_id: str | None, name: str) -> int | str | None:
+    """One of SHAPE_KEYS. Those that only some workloads need may be None."""
+    config = _read(model_name(model_id))[1]
+    kind = str if name == "model_type" else int
+    value = next((config[key] for key in FIELDS[name] if isinstance(config.get(key), kind)), None)
+    if value is None and name in HEAD_KEYS:
+        raise InputError(f"model.id={model_id}: its {CONFIG_FILE} has no {name}; add model.{name}=")
+    if name == "layer_width" and value == model_shape(model_id, "hidden_size"):
+        return None
+    return None if type(value) is int and value < 1 else value
+
+
+def config_record(model_id: str) -> dict[str, Any]:
+    return dict(_read(model_name(model_id))[0])
 
 
 @cache
-def _text_config(model_id: str) -> dict[str, Any]:
+def _read(model_id: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file's contents, and its language model's fields."""
     if not find_spec("transformers"):
-        raise InputError("model=hf: needs transformers: pip install transformers")
+        raise InputError(f"model.id={model_id}: needs transformers: pip install transformers")
     try:
         file = _locate(model_id)
         if file.stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
-        return _language_part(json.loads(file.read_bytes()))
+        record = json.loads(file.read_bytes())
+        return record, _language_part(deepcopy(record))
     except InputError:
         raise
     except Exception as error:  # transformers' config classes raise errors of many kinds
