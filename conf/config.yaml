@@ -53,6 +53,8 @@ hydra:
       Examples
       rlsweep workload=grpo_loss model=tiny
       rlsweep workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
+      rlsweep workload=rollout model=qwen2_5_1_5b
+      rlsweep workload=generation model=opt_6_7b -m batch_size=1,8,32
       rlsweep sweep=grpo_seq_len resume=true
       rlsweep model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
       rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick

@@ -1,4 +1,11 @@
-# meta-llama/Meta-Llama-3-8B
 name: llama3_8b
+repo: meta-llama/Meta-Llama-3-8B
+model_type: llama
 hidden_size: 4096
 vocab_size: 128256
+num_hidden_layers: 32
+num_attention_heads: 32
+num_key_value_heads: 8
+intermediate_size: 14336
+max_position_embeddings: 8192
+tie_word_embeddings: false

@@ -1,4 +1,11 @@
-# Qwen/Qwen2.5-3B
 name: qwen2_5_3b
+repo: Qwen/Qwen2.5-3B
+model_type: qwen2
 hidden_size: 2048
 vocab_size: 151936
+num_hidden_layers: 36
+num_attention_heads: 16
+num_key_value_heads: 2
+intermediate_size: 11008
+max_position_embeddings: 32768
+tie_word_embeddings: true

@@ -1,4 +1,11 @@
-# Qwen/Qwen2.5-7B
 name: qwen2_5_7b
+repo: Qwen/Qwen2.5-7B
+model_type: qwen2
 hidden_size: 3584
 vocab_size: 152064
+num_hidden_layers: 28
+num_attention_heads: 28
+num_key_value_heads: 4
+intermediate_size: 18944
+max_position_embeddings: 131072
+tie_word_embeddings: false

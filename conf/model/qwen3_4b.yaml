@@ -1,4 +1,12 @@
-# Qwen/Qwen3-4B
 name: qwen3_4b
+repo: Qwen/Qwen3-4B
+model_type: qwen3
 hidden_size: 2560
 vocab_size: 151936
+num_hidden_layers: 36
+num_attention_heads: 32
+num_key_value_heads: 8
+head_dim: 128
+intermediate_size: 9728
+max_position_embeddings: 40960
+tie_word_embeddings: true

@@ -16,7 +16,8 @@ def test_help_lists_groups_and_loads_nothing_heavy():
         [sys.executable, "-X", "importtime", "launch.py", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    for line in ("workload: grpo_loss", "measure: quick, standard, thorough", "-m seq_len=4096"):
+    groups = ("workload: generation, grpo_loss, rollout", "measure: quick, standard, thorough")
+    for line in (*groups, "-m seq_len=4096"):
         assert line in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "hydra" in imported

@@ -1,0 +1,134 @@
+"""The two workloads' settings, and the prompts that follow from them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from omegaconf import MISSING
+
+from bench.backends.torch import TORCH_DEVICES
+from bench.core.backend import Device
+from bench.core.errors import InputError, require_range
+from bench.core.model import PRETRAINED, SHAPE_KEYS, ModelConfig
+from bench.core.point import DTYPE_BYTES, MAX_SIZE, Point
+from bench.core.workload import Inputs, Problem, Work, Workload
+from bench.workloads.decoding import text
+from bench.workloads.decoding.shape import Shape
+from bench.workloads.decoding.source import max_positions, require_usable, weights_source
+
+
+@dataclass
+class Decoding(Workload):
+    """conf/workload has the defaults and their meanings."""
+
+    is_scored: ClassVar[bool] = False
+
+    new_tokens: int = MISSING
+    temperature: float = MISSING
+    top_k: int = MISSING
+    top_p: float = MISSING
+
+    def prompt_lengths(self, point: Point) -> list[int]:
+        """The first row is the longest."""
+        raise NotImplementedError
+
+    def prompt_rows(self, point: Point) -> list[Sequence[int]] | None:
+        """Each as long as the first. None stands for random tokens."""
+        raise NotImplementedError
+
+    def model_keys(self, model: ModelConfig) -> dict[str, Any]:
+        shape = {name: getattr(model, name) for name in SHAPE_KEYS}
+        return {"weights": model.weights, "id": weights_source(model) or model.id, **shape}
+
+    def can_time_first_call(self, point: Point) -> bool:
+        return point.hardware.device == "cpu"  # a GPU's records graphs, and copies out the logits
+
+    def validate(self, point: Point) -> None:
+        require_range("workload.new_tokens", self.new_tokens, 1, MAX_SIZE)
+        require_range("workload.temperature", self.temperature, 0)
+        require_range("workload.top_k", self.top_k, 0, MAX_SIZE)
+        require_range("workload.top_p", self.top_p, 1e-6, 1)
+        if not self.temperature and (self.top_k or self.top_p < 1):
+            key = f"top_k={self.top_k}" if self.top_k else f"top_p={self.top_p}"
+            raise InputError(
+                f"workload.{key}: needs a workload.temperature above 0, which is greedy"
+            )
+        if self.show_text and point.model.weights != PRETRAINED:
+            raise InputError("workload.show_text: needs model.weights=pretrained to write any text")
+        require_usable(point.model)
+        longest, positions = self.prompt_lengths(point)[0], max_positions(point.model)
+        if positions and longest + self.new_tokens > positions:
+            raise InputError(
+                f"workload.new_tokens={self.new_tokens}: with a prompt of {longest} tokens, that "
+                f"is beyond the {positions} positions of {point.model.name}"
+            )
+
+    def work(self, point: Point) -> Work:
+        assert point.dtype
+        shape = Shape.of(point.model, DTYPE_BYTES[point.dtype])
+        return shape.work(self.prompt_lengths(point), self.new_tokens, self.is_scored)
+
+    def build(self, point: Point, device: Device) -> Problem:
+        from bench.workloads.decoding.problem import DecodingProblem
+
+        return DecodingProblem(point, TORCH_DEVICES[device.kind])
+
+    def build_inputs(self, point: Point, device: Device) -> Inputs:
+        from bench.workloads.decoding.calls import DecodingCalls
+
+        return DecodingCalls(point, TORCH_DEVICES[device.kind])
+
+
+@dataclass
+class Rollout(Decoding):
+    is_scored: ClassVar[bool] = True
+
+    prompt: str = MISSING
+
+    def prompt_lengths(self, point: Point) -> list[int]:
+        return [len(row) for row in self.prompt_rows(point)]
+
+    def prompt_rows(self, point: Point) -> list[Sequence[int]]:
+        assert point.batch_size
+        return [text.chat_tokens(self.prompt, text.vocabulary_of(point.model))] * point.batch_size
+
+
+@dataclass
+class Generation(Decoding):
+    prompts: str = MISSING
+    dataset: str = MISSING
+    ragged: bool = MISSING
+
+    def validate(self, point: Point) -> None:
+        super().validate(point)
+        self._text_tokens(point)
+
+    def prompt_lengths(self, point: Point) -> list[int]:
+        assert point.batch_size and point.seq_len
+        others, draw = range(point.batch_size - 1), random.Random(point.seed)
+        if not self.ragged:
+            return [point.seq_len] * point.batch_size
+        return [point.seq_len, *(draw.randint(1, point.seq_len) for _ in others)]
+
+    def prompt_rows(self, point: Point) -> list[Sequence[int]] | None:
+        """Windows that follow one another, or overlap where the text is short."""
+        assert point.batch_size and point.seq_len
+        if (tokens := self._text_tokens(point)) is None:
+            return None
+        stride = min(point.seq_len, (len(tokens) - point.seq_len) / max(1, point.batch_size - 1))
+        starts = (int(row * stride) for row in range(point.batch_size))
+        return [tokens[start : start + point.seq_len] for start in starts]
+
+    def _text_tokens(self, point: Point) -> Sequence[int] | None:
+        assert point.batch_size and point.seq_len
+        if self.prompts.lower() == "random":
+            return None
+        corpus = text.open_corpus(self.prompts, self.dataset, text.vocabulary_of(point.model))
+        tokens = corpus.at_least(point.batch_size * point.seq_len)
+        if len(tokens) < point.seq_len:
+            raise InputError(
+                f"workload.prompts={self.prompts}: is too short, with {len(tokens)} tokens "
+                f"for seq_len={point.seq_len}"
+            )
+        return tokens

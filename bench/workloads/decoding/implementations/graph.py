@@ -1,0 +1,36 @@
+"""Our own decoder."""
+
+from typing import Any
+
+from torch import Tensor
+
+from bench.core.errors import Unavailable
+from bench.kernels import GraphDecoder, UnsupportedModel
+from bench.workloads.decoding.interface import Completions, Request
+
+
+class Graph:
+    def setup(self, model: Any, request: Request) -> None:
+        try:
+            self._decoder = GraphDecoder(model)
+        except UnsupportedModel as error:
+            raise Unavailable(str(error)) from None
+        length = request.prompt_tokens + request.new_tokens
+        self._decoder.prepare(request.batch_size, length, **_sampling(request))
+
+    def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
+        out = self._decoder.generate(
+            prompts,
+            mask,
+            max_new_tokens=request.new_tokens,
+            seed=request.seed,
+            eos_token_id=[],
+            return_logits=request.wants_logits,
+            on_first_token=request.prefill_done,
+            **_sampling(request),
+        )
+        return Completions(out.tokens, out.logprobs, out.logits)
+
+
+def _sampling(request: Request) -> dict[str, Any]:
+    return {"temperature": request.temperature, "top_k": request.top_k, "top_p": request.top_p}

@@ -1,0 +1,87 @@
+"""transformers' `generate`."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CompileConfig, GenerationConfig, LogitsProcessorList
+
+from bench.backends.torch.compiler import require_compiler
+from bench.core.errors import Unavailable, first_line
+from bench.workloads.decoding.interface import Completions, Request
+
+
+class Generate:
+    """`compile_mode` also selects the static cache."""
+
+    def __init__(self, attention: str = "sdpa", compile_mode: str | None = None) -> None:
+        self._attention, self._options = attention, {}
+        if compile_mode:
+            require_compiler()
+            compilation: Any = CompileConfig(fullgraph=True, mode=compile_mode)
+            compilation._compile_all_devices = True  # or a CPU would silently run it eagerly
+            self._options = {"cache_implementation": "static", "compile_config": compilation}
+
+    def setup(self, model: Any, request: Request) -> None:
+        family = model.config.model_type
+        if self._attention.startswith("flash") and model.dtype == torch.float32:
+            raise Unavailable("flash-attn needs dtype=fp16 or bf16")
+        if self._options and not model._can_compile_fullgraph:
+            raise Unavailable(f"transformers cannot compile {family} with a static cache")
+        # Modules of its own, for its attention and cache, around the same tensors.
+        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        self._model = deepcopy(model, shared)
+        try:
+            self._model.set_attn_implementation(self._attention)
+        except (ImportError, ValueError) as error:
+            raise Unavailable(f"{family}: {first_line(error)}") from None
+        if self._model.config._attn_implementation != self._attention:
+            raise Unavailable(f"transformers does not run {family} with {self._attention}")
+        sampling = {
+            "temperature": request.temperature,
+            "top_k": request.top_k,
+            "top_p": request.top_p,
+        }
+        # In place of the checkpoint's, whose EOS and penalties would change the work.
+        self._model.generation_config = GenerationConfig(
+            max_new_tokens=request.new_tokens,
+            do_sample=bool(request.temperature),
+            use_cache=True,
+            **(sampling if request.temperature else {}),
+            **self._options,
+        )
+
+    def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
+        recorder = _Recorder(request)
+        sequences = self._model.generate(
+            prompts, attention_mask=mask, logits_processor=LogitsProcessorList([recorder])
+        )
+        recorder.pick(sequences)
+        logits = torch.stack(recorder.logits, 1) if request.wants_logits else None
+        return Completions(
+            sequences[:, prompts.shape[1] :], torch.cat(recorder.logprobs, 1), logits
+        )
+
+
+class _Recorder:
+    """Runs before the temperature. `output_logits` would keep every step's on the device."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._latest: Tensor | None = None
+        self.logprobs: list[Tensor] = []
+        self.logits: list[Tensor] = []
+
+    def __call__(self, sequences: Tensor, logits: Tensor) -> Tensor:
+        self._request.prefill_done()
+        self.pick(sequences)
+        scale = self._request.logit_scale
+        self._latest = (logits if scale == 1 else logits * scale).log_softmax(1)
+        if self._request.wants_logits:
+            self.logits.append(logits.cpu())
+        return logits
+
+    def pick(self, sequences: Tensor) -> None:
+        if self._latest is not None:
+            self.logprobs.append(self._latest.gather(1, sequences[:, -1:]))

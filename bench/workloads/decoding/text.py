@@ -1,0 +1,111 @@
+"""Prompts from text: a chat message, wikitext-2, or a user's file."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.core.errors import InputError, describe
+from bench.core.model import ModelConfig
+from bench.workloads.decoding.source import weights_source
+
+MAX_FILE_BYTES = 64 * 2**20
+PIECE_CHARACTERS = 2**16  # tokenised at a time, so that only what the prompts need is
+_WORD = re.compile(r"[A-Za-z]{1,12}|\S")
+
+
+class Vocabulary(NamedTuple):
+    size: int
+    source: str | None  # of the real tokenizer
+
+
+def vocabulary_of(model: ModelConfig) -> Vocabulary:
+    return Vocabulary(model.vocab_size, weights_source(model))
+
+
+@cache
+def load_tokenizer(source: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # of many kinds, from three libraries
+        raise InputError(f"model.id={source}: no usable tokenizer: {describe(error)}") from None
+    if not tokenizer.encode("a", add_special_tokens=False):  # made empty, where files are missing
+        raise InputError(f"model.id={source}: has no tokenizer files")
+    return tokenizer
+
+
+def encode(text: str, vocabulary: Vocabulary, with_special: bool = False) -> list[int]:
+    """Random weights need no download: each word, digit and sign is hashed to an id."""
+    if vocabulary.source is None:
+        pieces = (word.encode(errors="replace") for word in _WORD.findall(text))
+        return [zlib.crc32(piece) % vocabulary.size for piece in pieces]
+    tokenizer = load_tokenizer(vocabulary.source)
+    return list(tokenizer.encode(text, add_special_tokens=with_special, verbose=False))
+
+
+@lru_cache(maxsize=64)
+def chat_tokens(prompt: str, vocabulary: Vocabulary) -> Sequence[int]:
+    """As a user's turn, where the tokenizer has a chat template."""
+    if not prompt.strip():
+        raise InputError("workload.prompt: is empty")
+    tokenizer = vocabulary.source and load_tokenizer(vocabulary.source)
+    if not (tokenizer and tokenizer.chat_template):
+        return encode(prompt, vocabulary, with_special=True)
+    turn = [{"role": "user", "content": prompt}]
+    chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+    return encode(chat, vocabulary)
+
+
+class Corpus:
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
+        self._tokens: list[int] = []
+        self._pieces: Iterator[list[int]] = (
+            encode(text[start : start + PIECE_CHARACTERS], vocabulary)
+            for start in range(0, len(text), PIECE_CHARACTERS)
+        )
+
+    def at_least(self, count: int) -> Sequence[int]:
+        """Its first tokens; fewer only where it has no more."""
+        while len(self._tokens) < count and (piece := next(self._pieces, None)) is not None:
+            self._tokens += piece
+        return self._tokens
+
+
+@lru_cache(maxsize=8)
+def open_corpus(prompts: str, dataset: str, vocabulary: Vocabulary) -> Corpus:
+    is_wikitext = prompts.lower() in ("wikitext", "wikitext2", "wikitext-2")
+    text = _read_wikitext(dataset) if is_wikitext else _read_file(prompts)
+    if not text.strip():
+        raise InputError(f"workload.prompts={prompts}: is empty")
+    return Corpus(text, vocabulary)
+
+
+def _read_file(name: str) -> str:
+    try:
+        file = Path(name).expanduser()
+        if not file.is_file():
+            raise InputError(f"workload.prompts={name}: is no file, nor random or wikitext")
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"workload.prompts={name}: is over {MAX_FILE_BYTES // 2**20} MiB")
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"workload.prompts={name}: is not UTF-8 text; save it as that") from None
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"workload.prompts={name}: cannot be read: {describe(error)}") from None
+
+
+def _read_wikitext(dataset: str) -> str:
+    if not find_spec("datasets"):
+        raise InputError("workload.prompts=wikitext: needs datasets: pip install datasets")
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        return "".join(datasets.load_dataset(dataset, "wikitext-2-raw-v1", split="test")["text"])
+    except Exception as error:  # of many kinds, from three libraries
+        raise InputError(f"workload.dataset={dataset}: cannot be read: {describe(error)}") from None

@@ -1,0 +1,11 @@
+name: opt_125m
+repo: facebook/opt-125m
+model_type: opt
+hidden_size: 768
+vocab_size: 50272
+num_hidden_layers: 12
+num_attention_heads: 12
+intermediate_size: 3072
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

@@ -1,0 +1,11 @@
+name: opt_13b
+repo: facebook/opt-13b
+model_type: opt
+hidden_size: 5120
+vocab_size: 50272
+num_hidden_layers: 40
+num_attention_heads: 40
+intermediate_size: 20480
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

@@ -1,0 +1,11 @@
+name: opt_1_3b
+repo: facebook/opt-1.3b
+model_type: opt
+hidden_size: 2048
+vocab_size: 50272
+num_hidden_layers: 24
+num_attention_heads: 32
+intermediate_size: 8192
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

@@ -1,0 +1,11 @@
+name: opt_30b
+repo: facebook/opt-30b
+model_type: opt
+hidden_size: 7168
+vocab_size: 50272
+num_hidden_layers: 48
+num_attention_heads: 56
+intermediate_size: 28672
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

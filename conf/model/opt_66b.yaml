@@ -1,0 +1,11 @@
+name: opt_66b
+repo: facebook/opt-66b
+model_type: opt
+hidden_size: 9216
+vocab_size: 50272
+num_hidden_layers: 64
+num_attention_heads: 72
+intermediate_size: 36864
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

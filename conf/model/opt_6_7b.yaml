@@ -1,0 +1,11 @@
+name: opt_6_7b
+repo: facebook/opt-6.7b
+model_type: opt
+hidden_size: 4096
+vocab_size: 50272
+num_hidden_layers: 32
+num_attention_heads: 32
+intermediate_size: 16384
+max_position_embeddings: 2048
+tie_word_embeddings: true
+do_layer_norm_before: true

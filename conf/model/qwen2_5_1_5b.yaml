@@ -1,0 +1,11 @@
+name: qwen2_5_1_5b
+repo: Qwen/Qwen2.5-1.5B-Instruct
+model_type: qwen2
+hidden_size: 1536
+vocab_size: 151936
+num_hidden_layers: 28
+num_attention_heads: 12
+num_key_value_heads: 2
+intermediate_size: 8960
+max_position_embeddings: 32768
+tie_word_embeddings: true

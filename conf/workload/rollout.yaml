@@ -1,0 +1,25 @@
+# @package _global_
+defaults:
+  - /decoders
+  - _self_
+  - /model: qwen2_5_1_5b
+
+batch_size: ${if_tiny:4,8}      # the group
+dtype: ${if_tiny:bf16,auto}     # auto: bf16, or fp32 on a device with no bf16 GEMM
+
+workload:
+  _target_: bench.workloads.decoding.Rollout
+  name: rollout
+  axes: [batch_size, dtype, seed]
+
+  new_tokens: ${if_tiny:16,1024}
+  prompt: >-
+    A tank holds 1200 litres and is empty at noon. One pipe fills it at 45 litres a minute, while a
+    leak drains 9 litres a minute. After 20 minutes the leak is sealed, and a second pipe, which
+    gives 15 litres a minute, is opened as well. At what time is the tank full, and how many litres
+    were lost through the leak? Reason step by step, check your result, and give the final answer
+    on a line of its own.
+
+  tables:
+    - [generate_ms, score_ms, prefill_ms, decode_step_ms, decode_floor_ratio, tokens_per_s, logprob_gap]
+    - [model_loaded_gib, before_generating_gib, after_generating_gib, after_forward_gib, peak_memory_gib]

@@ -1,0 +1,67 @@
+"""Compiles a full-size decode step for an H100, with no GPU, and prints what each kernel needs.
+
+Arguments: preset, dtype and rows. It is a program because the tests' own Triton only interprets.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from transformers import AutoModelForCausalLM
+from triton.backends.compiler import GPUTarget
+
+from bench.backends.torch.common import DTYPES
+from bench.kernels.decode import triton_ops, triton_parts
+from bench.kernels.decode.forward import Forward
+from bench.kernels.decode.sampling import Sampling
+from bench.kernels.decode.state import State
+from bench.kernels.decode.weights import read_weights
+from bench.run.plan import plan_points
+from bench.workloads.decoding.model import transformers_config
+
+kernels = {}
+
+
+class Hopper:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def compile_only(function, grid):
+    def launch(*arguments, **options):
+        kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    return launch
+
+
+def compile_step(preset, dtype, rows):
+    triton.runtime.driver.set_active(Hopper())
+    triton.JITFunction.__getitem__ = compile_only
+    triton_parts.processors = lambda device: 132
+    overrides = ["workload=generation", f"model={preset}", "model.num_hidden_layers=1"]
+    config = transformers_config(plan_points(overrides, multirun=False)[0].point.model)
+    with torch.device("meta"):
+        weights = read_weights(AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]))
+    weights = weights._replace(rotary=weights.rotary and rotary_of(weights))
+    forward = Forward(weights, State(weights, int(rows), 1152), triton_ops)
+    with torch.no_grad():
+        for sampling in (Sampling(), Sampling(0.7, top_p=0.9)):
+            forward.step(sampling)
+
+
+def rotary_of(weights):
+    """transformers' own does not run on tensors with no data."""
+    return lambda like, positions: [like.new_empty(*positions.shape, weights.head_dim)] * 2
+
+
+if __name__ == "__main__":
+    compile_step(*sys.argv[1:])
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

@@ -1,0 +1,65 @@
+"""Small transformers models of each architecture, and what transformers makes of them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from bench.workloads.decoding.model import randomise
+
+COMMON = {
+    "vocab_size": 200,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+GATED = {"num_key_value_heads": 2, "intermediate_size": 72}
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0, "original_max_position_embeddings": 16,
+}  # fmt: skip
+YARN_ROPE = {
+    "rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64,
+}  # fmt: skip
+ARCHITECTURES = {
+    "qwen2": ("qwen2", GATED | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", GATED | {"head_dim": 20, "rope_parameters": YARN_ROPE}),
+    "llama": ("llama", GATED | {"num_key_value_heads": 1, "rope_parameters": LLAMA3_ROPE}),
+    "llama_biased": ("llama", GATED | {"attention_bias": True, "mlp_bias": True}),
+    "opt": ("opt", {"ffn_dim": 72}),
+    "opt_post_norm": (
+        "opt", {"ffn_dim": 72, "do_layer_norm_before": False, "word_embed_proj_dim": 32},
+    ),
+    "opt_bare": (
+        "opt",
+        {"ffn_dim": 72, "enable_bias": False, "layer_norm_elementwise_affine": False,
+         "_remove_final_layer_norm": True},
+    ),
+}  # fmt: skip
+
+
+def make_model(name="qwen2", device="cpu", dtype=torch.float32, **fields):
+    family, own = ARCHITECTURES.get(name, (name, GATED))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | own | fields))
+    randomise(model, seed=0)
+    return model.to(device, dtype).eval()
+
+
+def left_padded(lengths, device="cpu", seed=0):
+    width = max(lengths)
+    mask = torch.arange(width, 0, -1) <= torch.tensor(lengths)[:, None]
+    source = torch.Generator().manual_seed(seed)
+    prompts = torch.randint(COMMON["vocab_size"], mask.shape, generator=source)
+    return prompts.to(device), mask.long().to(device)
+
+
+@torch.no_grad()
+def logits_alone(model, prompts, mask, tokens):
+    """Each row by itself, with no padding and no cache."""
+    rows = (
+        model(torch.cat([prompt[real.bool()], new[:-1]])[None], use_cache=False).logits[0]
+        for prompt, real, new in zip(prompts, mask, tokens, strict=True)
+    )
+    return torch.stack([row[-tokens.shape[1] :] for row in rows]).cpu()
