@@ -95,12 +95,14 @@ def test_all_unavailable_exits_one_with_the_install_line(launch):
     run = launch(
         entry("absent", target="honest", requires="['no-such-library>=2']"),
         entry("old", target="honest", requires="['pytest>=999']"),
-        only("cce", "absent", "old"),
+        entry("built", target="honest", requires="[no-such-library]", install="'make it'"),
+        only("cce", "absent", "old", "built"),
     )
     assert run.code == 1
     assert {row["status"] for row in run.rows} == {"unavailable"}
     assert "needs a GPU" in run["cce"]["reason"]
     assert "pip install 'no-such-library>=2'" in run["absent"]["reason"]
+    assert run["built"]["reason"] == "no-such-library is not installed: make it"
     assert f"pytest {pytest.__version__} is unsuitable" in run["old"]["reason"]
 
 

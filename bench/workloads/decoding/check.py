@@ -1,6 +1,7 @@
 """A decoder's outputs against the reference for its own tokens, row by row."""
 
 import math
+from collections import Counter
 from functools import partial
 
 import torch
@@ -24,15 +25,15 @@ def check_outputs(
     scored = calls.completion_mask(tokens).cpu()
     found: list[tuple[str, Deviation]] = []
     seen: dict[object, Draws] = {}
+    repeats: Counter[object] = Counter()
     for row, (ids, mask) in enumerate(zip(calls.prompts, calls.mask, strict=True)):
         key = tuple(ids[mask.bool()].tolist()), tuple(tokens[row].tolist())
         expected = reference.expect(*key)
         logits, slack = torch.from_numpy(expected.logits), expected.slack
         if key not in seen:
             seen[key] = judge_draws(logits, tokens[row], request, slack)
-        elif request.temperature and not could_repeat(seen[key]):
-            found.append(("sampling", Deviation(None, 0.0, "gives rows the same unlikely tokens")))
         draws = seen[key]
+        repeats[key] += 1
         found.append(("tokens", _largest(draws.shortfalls, slack)))
         found.append(("logprobs", _largest(outputs.logprobs[row].cpu() - draws.logprobs, slack)))
         if outputs.scores is not None:
@@ -42,8 +43,11 @@ def check_outputs(
             errors_of = partial(named_errors, "logits", reference=logits, device=device)
             own = outputs.logits[row]
             found += deviations("logits", own, logits.shape, errors_of, expected.bounds).items()
-    if request.temperature and (deviation := rank_deviation(list(seen.values()))):
-        found.append(("sampling", deviation))
+    if request.temperature:
+        if deviation := rank_deviation([seen[key] for key in repeats.elements()]):
+            found.append(("sampling", deviation))
+        if not all(could_repeat(seen[key], times, len(tokens)) for key, times in repeats.items()):
+            found.append(("sampling", Deviation(None, 0.0, "gives rows the same unlikely tokens")))
     worst = dict(sorted(found, key=lambda pair: _severity(pair[1])))
     return {name: worst[name] for name, _ in found}
 

@@ -57,6 +57,8 @@ class Decoding(Workload):
         if self.show_text and point.model.weights != PRETRAINED:
             raise InputError("workload.show_text: needs model.weights=pretrained to write any text")
         require_usable(point.model)
+        if source := weights_source(point.model):
+            text.load_tokenizer(source)  # the completions are kept as text
         longest, positions = self.prompt_lengths(point)[0], max_positions(point.model)
         if positions and longest + self.new_tokens > positions:
             raise InputError(

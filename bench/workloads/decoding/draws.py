@@ -40,9 +40,10 @@ def rank_deviation(rows: list[Draws]) -> Deviation | None:
     return Deviation(abs(ranks.mean().item() - 0.5), bound) if bound < 0.5 else None
 
 
-def could_repeat(row: Draws) -> bool:
-    """Whether two rows could both draw these tokens by chance."""
-    return row.log_chances.clamp(min=LOWEST_LOG_CHANCE).sum().item() > IMPOSSIBLE_LOG_CHANCE
+def could_repeat(row: Draws, times: int, rows: int) -> bool:
+    """Whether so many of the rows could all draw these tokens by chance."""
+    log_chance = row.log_chances.clamp(min=LOWEST_LOG_CHANCE).sum().item()
+    return math.log(math.comb(rows, times)) + (times - 1) * log_chance > IMPOSSIBLE_LOG_CHANCE
 
 
 def _judge(logits: Tensor, tokens: Tensor, request: Request, slack: float) -> Draws:
