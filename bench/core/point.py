@@ -1,5 +1,6 @@
 """The schema of one point's configuration."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -149,6 +150,16 @@ def as_typed(value: object) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_literal(value: Any) -> Any:
+    """Resolved values, escaped so that OmegaConf takes no `${` in their texts for a reference."""
+    if isinstance(value, dict):
+        return {key: as_literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_literal(item) for item in value]
+    is_at_risk = isinstance(value, str) and "${" in value
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if is_at_risk else value
 
 
 def override_key(override: str) -> str:

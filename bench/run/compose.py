@@ -22,7 +22,7 @@ from bench.core.errors import InputError, describe, first_line, suggest
 from bench.core.files import shipped_folder
 from bench.core.hub import model_name, model_shape
 from bench.core.model import RANDOM
-from bench.core.point import Point, override_key
+from bench.core.point import Point, as_literal, override_key
 from bench.core.workload import Workload
 from bench.sweep.file import named_sweeps
 
@@ -150,7 +150,8 @@ def workload_class(config: object) -> type[Workload]:
 
 def _validated(schema: type[T], values: dict[str, Any], prefix: str) -> T:
     try:
-        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+        merged = OmegaConf.merge(OmegaConf.structured(schema), as_literal(values))
+        return cast(T, OmegaConf.to_object(merged))
     except ConfigKeyError as error:
         key = f"{prefix}{error.full_key}"
         known = [name for name in _keys(values, prefix) if not f"{name}.".startswith(f"{key}.")]

@@ -9,7 +9,7 @@ from hydra.utils import get_object, instantiate
 
 from bench.core.backend import Backend
 from bench.core.errors import InputError, Unavailable, describe, first_line
-from bench.core.point import HardwareConfig
+from bench.core.point import HardwareConfig, as_literal
 from bench.core.result import Status
 from bench.run.entries import Entry
 
@@ -21,7 +21,7 @@ def import_target(entry: Entry) -> None:
 
 class Contender:
     def __init__(self, entry: Entry) -> None:
-        self.function: Callable[..., Any] = instantiate(entry.config, _convert_="all")
+        self.function: Callable[..., Any] = instantiate(as_literal(entry.config), _convert_="all")
         if not callable(self.function):
             raise TypeError(f"its _target_ made a {type(self.function).__name__}, not a callable")
 

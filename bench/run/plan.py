@@ -53,7 +53,8 @@ def plan_points(
             blocks = [below.overridden_by(block) for block in blocks]
             _require_bounded(blocks, path)
         elif swept := [t for t, column in zip(overrides, columns, strict=True) if column[1:]]:
-            raise InputError(f"{swept[0]}: has several values; add -m to sweep, or list as [a,b]")
+            advice = "add -m to sweep, list as [a,b], or quote a text as \"key='a, b'\""
+            raise InputError(f"{swept[0]}: has several values; {advice}")
         plan = list(_plan_blocks(blocks))
     if not plan:
         raise InputError(f"{path}: exclude leaves no point to run")

@@ -1,11 +1,13 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+from bench.core.workload import PhaseWork
 from tests.results import outcome, write_result
 
 HOSTILE = "=1+1 | <b>[red]x[/red]</b> \x1b[2J\nnext"
@@ -44,6 +46,27 @@ def test_markdown_keeps_text_as_text(folder, command):
     assert len({line.replace("\\|", "").count("|") for line in table}) == 1
     assert "**fast** (winner)" in out
     assert "<b>" not in out.replace("\\<", "")
+
+
+@pytest.mark.parametrize("form", ["table", "markdown"])
+def test_a_workloads_own_tables_and_text(tmp_path, command, form):
+    described = {"phases_ms": {"decode": [6000.0]}, "metrics": {"gap": 0.125}}
+    write_result(
+        tmp_path,
+        outcome("eager", 7000, texts=["same", HOSTILE, "same"], **described),
+        outcome("other", 8000, held_memory_bytes={"after": 3 * 2**29}),
+        shown={"tables": [["decode_step_ms", "absent", "gap", "after_gib"]], "show_text": True},
+        phases={"decode": PhaseWork(flops=1, bytes_moved=2, steps=4)},
+    )
+    out = command(tmp_path, "--format", form)[1]
+    assert re.search(r"eager[ |]+1500[ |]+0\.1250", out)
+    assert re.search(r"other[ |]+1\.500", out)
+    assert "absent" not in out
+    assert "eager, rows 1, 3:" in out
+    assert "\x1b" not in out
+    assert ("<b>[red]x[/red]</b>" in out) == (form == "table")
+    row = json.loads(command(tmp_path, "--format", "json")[1])[0]
+    assert row["decode_floor_ratio"] == 3
 
 
 def test_csv_has_no_formulas_and_json_is_exact(folder, command):

@@ -62,6 +62,7 @@ def test_presets_have_their_models_parameters(preset):
     model = point_of("workload=generation", f"model={preset}").model
     with torch.device("meta"):
         built = AutoModelForCausalLM.from_config(transformers_config(model))
+    built.tie_weights()
     assert built.num_parameters() == PARAMETERS[preset]
     assert Shape.of(model).parameters == pytest.approx(PARAMETERS[preset], rel=0.015)
 
@@ -186,7 +187,9 @@ def test_weights_of_another_shape_than_the_presets_are_refused(checkpoint):
 @pytest.mark.parametrize(
     ("pattern", "message"), [("*.safetensors", "holds no weights"), ("tokenizer*", "tokenizer")]
 )
-def test_missing_files_are_named_before_anything_runs(checkpoint, pattern, message):
+@pytest.mark.parametrize("family", ["llama", "qwen2", "opt"])
+def test_missing_files_are_named_before_anything_runs(checkpoint, family, pattern, message):
+    make_model(family).save_pretrained(checkpoint)
     for file in checkpoint.glob(pattern):
         file.unlink()
     with pytest.raises(InputError, match=f"model.id={checkpoint}: .*{message}"):
@@ -204,3 +207,16 @@ def test_damaged_weights_are_never_made_up(launch, checkpoint, tmp_path):
     assert "its weights lack model.norm.weight" in run.rows[0]["reason"]
     assert "its weights do not load" in run.rows[1]["reason"]
     assert "Traceback" not in run.out + run.err
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r"'Is \${}^{14}C$ stable, or \boxed{not}?'", r"Is ${}^{14}C$ stable, or \boxed{not}?"),
+        (r"'a \\\${b} \${c}'", r"a \${b} ${c}"),
+    ],
+)
+def test_a_prompt_stays_text_alone_and_in_a_sweep(typed, meant):
+    for values in (typed, f"first,{typed}"):
+        plan = plan_points(["workload=rollout", f"workload.prompt={values}"], multirun=True)
+        assert plan[-1].point.workload.prompt == meant

@@ -34,7 +34,7 @@ def load_tokenizer(source: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # of many kinds, from three libraries
         raise InputError(f"model.id={source}: no usable tokenizer: {describe(error)}") from None
-    if not tokenizer.encode("a", add_special_tokens=False):  # made empty, where files are missing
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made empty, where files are missing
         raise InputError(f"model.id={source}: has no tokenizer files")
     return tokenizer
 
