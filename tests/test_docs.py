@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from bench.report.display import FLAG_MEANINGS
 from bench.run.plan import plan_points
 
@@ -43,8 +45,22 @@ def test_the_example_of_a_sweep_file_makes_its_points(tmp_path):
     assert len(plan_points([f"sweep={file}"], multirun=False)) == 10
 
 
-def test_every_setting_implementation_and_flag_is_documented():
-    workload = plan_points([], multirun=False)[0].point.workload
-    pages = Path("docs/grpo_loss.md").read_text() + Path("docs/results.md").read_text()
+def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
+    page = Path("docs/decoding.md").read_text()
+    (tmp_path / "my_decoder.py").write_text(re.search(r"# my_decoder.py\n(.*?)```", page, re.S)[1])
+    monkeypatch.chdir(tmp_path)
+    entry = "+workload.implementations.mine={_target_:my_decoder.Greedy}"
+    run = launch("workload=generation", "workload.ragged=true", entry, "only=mine")
+    assert (run.code, run["mine"]["status"]) == (0, "ok")
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("grpo_loss", "grpo_loss"), ("rollout", "decoding"), ("generation", "decoding")],
+)
+def test_every_setting_implementation_and_flag_is_documented(name, page):
+    workload = plan_points([f"workload={name}"], multirun=False)[0].point.workload
+    pages = Path(f"docs/{page}.md").read_text() + Path("docs/results.md").read_text()
     names = [*workload.settings(), *workload.implementations, *FLAG_MEANINGS]
+    names += [column for table in workload.tables for column in table]
     assert [name for name in names if f"`{name}`" not in pages] == []
