@@ -1,5 +1,6 @@
 """A YAML file as values that remember their lines, within limits of size and depth."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,7 @@ def read_document(path: Path) -> Node:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InputError(f"{path}: is larger than {MAX_FILE_BYTES // 2**10} KiB")
+        _require_plain_spaces(path, yaml.reader.Reader(data).buffer)
         root = yaml.compose(data, yaml.SafeLoader)
         return _Reader(path).read(root, root, 0) if root else Node(None, str(path))
     except OSError as error:
@@ -49,6 +51,13 @@ def read_document(path: Path) -> Node:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _explain(path, error) from None
+
+
+def _require_plain_spaces(path: Path, text: str) -> None:
+    """YAML takes the no-break space of a web page for a letter."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r"\ufeff? *(-|[\w.+/]+:)?\xa0", line):
+            raise error_at(f"{path}:{number}", "has a no-break space; type a plain one there")
 
 
 def _explain(path: Path, error: yaml.MarkedYAMLError) -> InputError:

@@ -2,12 +2,13 @@
 
 import itertools
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from bench.core.errors import first_line
@@ -18,6 +19,7 @@ from bench.sweep.sizes import read_size
 MAX_OVERRIDE_LENGTH = 100_000
 MAX_NESTING = 20
 _RANGE = re.compile(r"[^='\"]*=[\w( ]*\brange\(.*")
+_SYNTAX = re.compile(r"""^\s*(\w+\(|['"\[{])|,|\$\{""")
 _SHORT_SIZE = re.compile(r"(?<=[(,= ])[\d.]+[kKmM](?= *[,)])")
 
 
@@ -46,6 +48,10 @@ def _parse(text: str, origin: str) -> Override:
     try:
         return _parser().parse_overrides([text])[0]
     except HydraException as error:
+        if not _SYNTAX.search(value):  # a path or a text, with letters that the grammar lacks
+            with suppress(HydraException):
+                quoted = QuotedString(value, Quote.single).with_quotes()
+                return _parser().parse_overrides([f"{key}={quoted}"])[0]
         raise error_at(origin, f"{text}: cannot be parsed: {first_line(error)}") from None
 
 

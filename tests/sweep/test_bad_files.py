@@ -20,6 +20,8 @@ CASES = [
     ("grid: {seed: [1]}\nexclude:\n  - {seq_len: 8}", ":3: exclude: seq_len is no axis"),
     ("grid: {seed: [1]}\nexclude:\n  - {seed: 1}", ": exclude leaves no point"),
     ("grid:\n\tseed: [1]", ":2: has a tab"),
+    ("grid:\n\xa0 seed: [1]", ":2: has a no-break space"),
+    ("grid:\n  seed:\xa0[1]", ":2: has a no-break space"),
     ("grid:\n  seed: [1]\n  seed: [2]", ":3: seed: duplicate key; see line 2"),
     ("set: {seed: 1}\ngrid:\n  seed: [2]", ":3: seed: duplicate key; see line 1"),
     ("grid:\n  seed: [1", "is not valid YAML"),

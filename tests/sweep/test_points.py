@@ -70,7 +70,7 @@ def test_an_axis_is_a_list_or_a_sweep_expression(points, axis, sizes):
 
 def test_a_glob_sweeps_a_group(points):
     found = points("grid:\n  model: glob(qwen2_5_*)\n")
-    assert [model for model, *_ in found] == ["qwen2_5_3b", "qwen2_5_7b"]
+    assert [model for model, *_ in found] == ["qwen2_5_1_5b", "qwen2_5_3b", "qwen2_5_7b"]
 
 
 @pytest.mark.parametrize("size", ["8192", "8_192", '"8192"', "8k"])
@@ -120,7 +120,11 @@ def test_the_current_folders_sweeps_hide_the_shipped(tmp_path, monkeypatch):
 
 def test_the_shipped_sweeps():
     sizes = {name: len(plan_points([f"sweep={name}"], False)) for name in named_sweeps()}
-    assert sizes == {"grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1}
+    assert sizes == {
+        "grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1,
+        "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
+        "generation_opt_family": 8,
+    }  # fmt: skip
 
 
 def test_quick_planning_agrees_with_hydra():
@@ -145,3 +149,11 @@ def test_a_file_runs_without_the_multirun_flag(desk):
     assert listed == "toy tiny seq_len=1024 seed=5: plain\ntoy tiny seq_len=2048 seed=6: plain\n"
     assert desk.run("sweep=own.yaml").returncode == 0
     assert desk.ran("seq_len") == [(1024, "plain", "ok"), (2048, "plain", "ok")]
+
+
+def test_paths_need_no_quotes_for_hydra(desk):
+    folder = desk.folder / "Zoë's 扫描 (2) & more"
+    folder.mkdir()
+    (folder / "own.yaml").write_text("grid: {seed: [5, 6]}")
+    assert desk.run(f"sweep={folder}/own.yaml", f"output_dir={folder}/a=b").returncode == 0
+    assert len(list((folder / "a=b").rglob("result.json"))) == 2
