@@ -17,6 +17,7 @@ Send = Callable[[Any], None]
 
 STACK_DUMP_S = 0.3
 EXIT_GRACE_S = 5
+STOP_GRACE_S = 2  # a scheduler ends a job's processes one by one, and may reach this one last
 RELEASE_LIMIT_S = 60  # for a killed worker to give up its device
 IMPORT_LIMIT_S = 300
 
@@ -51,6 +52,8 @@ class Worker:
             if self._messages.poll():
                 return self._messages.recv()
         self._await_exit(EXIT_GRACE_S)
+        if self.exit_code in (None, -signal.SIGTERM):
+            _wait([], self._stop, STOP_GRACE_S)
         raise WorkerDied(describe_exit(self.exit_code))
 
     def kill(self) -> None:
@@ -126,6 +129,7 @@ class Workers:
             return int(control.recv())
         except (EOFError, OSError):
             self.close()
+            _wait([], self._stop, STOP_GRACE_S)
             raise WorkerDied("no worker could be started") from None
 
     def _ready_nursery(self, log: Path) -> Connection:

@@ -3,15 +3,28 @@
 import os
 import resource
 import signal
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.launching import FRAGILE, doubling, is_gone, wait_until
 
+
+def terminate_from_the_leaves(launcher):
+    """As a scheduler may."""
+    for process in reversed(psutil.Process(launcher.pid).children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    time.sleep(0.3)
+    launcher.terminate()
+
+
 STOPS = {
     "ctrl_c": (lambda launcher: os.killpg(launcher.pid, signal.SIGINT), 130),
     "sigterm": (lambda launcher: launcher.terminate(), 143),
+    "scheduler": (terminate_from_the_leaves, 143),
     "sigkill": (lambda launcher: launcher.kill(), -signal.SIGKILL),
 }
 
