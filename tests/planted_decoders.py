@@ -9,14 +9,16 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from bench.workloads.decoding.interface import Completions
 
 
-def entry(name, **settings):
-    fields = "".join(f",{key}:{value}" for key, value in settings.items())
-    return f"+workload.implementations.{name}={{_target_:tests.planted_decoders.Plain{fields}}}"
+def _positions(mask):
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _last_logits(model, ids, mask, positions):
+    return model(ids, attention_mask=mask, position_ids=positions).logits[:, -1].float()
 
 
 def forward(model, ids, mask, step):
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    return model(ids, attention_mask=mask, position_ids=positions).logits[:, -1].float()
+    return _last_logits(model, ids, mask, _positions(mask))
 
 
 def choose(logits, request):
@@ -61,15 +63,15 @@ def _changed(ending, change, in_place=False):
 
 
 def _late_positions(model, ids, mask, step):
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    positions = _positions(mask)
     positions[:, ids.shape[1] - step :] += 1
-    return model(ids, attention_mask=mask, position_ids=positions).logits[:, -1].float()
+    return _last_logits(model, ids, mask, positions)
 
 
 def _forgets_a_token(model, ids, mask, step):
-    positions, mask = (mask.cumsum(1) - 1).clamp(min=0), mask.clone()
+    positions, mask = _positions(mask), mask.clone()
     mask[:, -2] = step < 2
-    return model(ids, attention_mask=mask, position_ids=positions).logits[:, -1].float()
+    return _last_logits(model, ids, mask, positions)
 
 
 def _one_draw_for_all(logits, request):

@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from bench.workloads.decoding.interface import Completions, Request
 from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.reference import Reference
 from tests.language_models import ARCHITECTURES, left_padded, logits_alone, make_model
-from tests.planted import only
-from tests.planted_decoders import GREEDY_FAULTS, LAUNCH_FAULTS, SAMPLING_FAULTS, Plain, entry
+from tests.planted import entry, only
+from tests.planted_decoders import GREEDY_FAULTS, LAUNCH_FAULTS, SAMPLING_FAULTS, Plain
 
 RAGGED = ("workload=generation", "workload.ragged=true", "seq_len=12", "batch_size=3")
 SAMPLED = (
@@ -65,8 +65,9 @@ def test_either_side_of_a_near_tie_passes():
 
 def test_faults_come_out_wrong_in_a_launch(launch):
     faults = [*LAUNCH_FAULTS, "no_tokens"]
-    planted = entry("planted", variants=f"{{fault:[{','.join(faults)}]}}")
-    run = launch(*RAGGED, planted, entry("plain"), only("planted", "plain"), "measure.samples=1")
+    decoder = partial(entry, _target_="tests.planted_decoders.Plain", _partial_=False)
+    planted = decoder("planted", variants=f"{{fault:[{','.join(faults)}]}}")
+    run = launch(*RAGGED, planted, decoder("plain"), only("planted", "plain"), "measure.samples=1")
     assert (run.code, run["plain"]["status"]) == (1, "ok")
     assert [run[f"planted[fault={fault}]"]["status"] for fault in faults] == ["wrong"] * 4
     assert "weights" in run["planted[fault=changes_the_weights]"]["reason"]

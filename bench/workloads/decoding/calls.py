@@ -33,7 +33,8 @@ class DecodingCalls:
     def __init__(self, point: Point, device: str) -> None:
         assert point.dtype and point.seed is not None
         workload: Decoding = point.workload
-        self.model = build_model(point.model, DTYPES[point.dtype], device, point.seed)
+        self._new_model = partial(build_model, point.model, DTYPES[point.dtype], device, point.seed)
+        self.model = self._new_model()
         self.vocab_size, self.is_scored = point.model.vocab_size, workload.is_scored
         lengths, rows = workload.prompt_lengths(point), workload.prompt_rows(point)
         shape, source = (len(lengths), lengths[0]), torch.Generator().manual_seed(point.seed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,11 @@ class Request:
     seed: int = 0  # PyTorch's own generators are seeded with it before each call
     wants_logits: bool = False
     prefill_done: Callable[[], None] = lambda: None  # to call once the prompts have been read
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """As keyword arguments, under transformers' names."""
+        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
 
     @property
     def logit_scale(self) -> float:

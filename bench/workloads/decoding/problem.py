@@ -1,19 +1,16 @@
 """The calls with their check, and what else is reported of them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench.backends.torch.common import DTYPES
 from bench.backends.torch.compare import Snapshot
 from bench.core.check import ERROR_FLOORS, Deviation
 from bench.core.point import Point
 from bench.workloads.decoding.calls import DecodingCalls, Outputs
 from bench.workloads.decoding.check import check_outputs
-from bench.workloads.decoding.model import build_model
 from bench.workloads.decoding.reference import Reference
 from bench.workloads.decoding.source import weights_source
 from bench.workloads.decoding.text import load_tokenizer
@@ -23,9 +20,6 @@ class DecodingProblem(DecodingCalls):
     def __init__(self, point: Point, device: str) -> None:
         assert point.dtype
         super().__init__(point, device)
-        self._rebuild = partial(
-            build_model, point.model, DTYPES[point.dtype], device, self.request.seed
-        )
         self._source = weights_source(point.model)
         floor = ERROR_FLOORS[point.dtype]
         self._reference = Reference(self.model, self.request, self.vocab_size, floor)
@@ -39,7 +33,7 @@ class DecodingProblem(DecodingCalls):
     def restore_inputs(self) -> list[str]:
         changed = self._snapshot.restore()
         if not torch.equal(self._sum_weights(), self._checksum):
-            self.model.load_state_dict(self._rebuild().state_dict())
+            self.model.load_state_dict(self._new_model().state_dict())
             changed.append("weights")
         return changed
 

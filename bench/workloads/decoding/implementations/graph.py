@@ -16,7 +16,7 @@ class Graph:
         except UnsupportedModel as error:
             raise Unavailable(str(error)) from None
         length = request.prompt_tokens + request.new_tokens
-        self._decoder.prepare(request.batch_size, length, **_sampling(request))
+        self._decoder.prepare(request.batch_size, length, **request.sampling)
 
     def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
         out = self._decoder.generate(
@@ -27,10 +27,6 @@ class Graph:
             eos_token_id=[],
             return_logits=request.wants_logits,
             on_first_token=request.prefill_done,
-            **_sampling(request),
+            **request.sampling,
         )
         return Completions(out.tokens, out.logprobs, out.logits)
-
-
-def _sampling(request: Request) -> dict[str, Any]:
-    return {"temperature": request.temperature, "top_k": request.top_k, "top_p": request.top_p}

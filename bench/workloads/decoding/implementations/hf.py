@@ -38,17 +38,12 @@ class Generate:
             raise Unavailable(f"{family}: {first_line(error)}") from None
         if self._model.config._attn_implementation != self._attention:
             raise Unavailable(f"transformers does not run {family} with {self._attention}")
-        sampling = {
-            "temperature": request.temperature,
-            "top_k": request.top_k,
-            "top_p": request.top_p,
-        }
         # In place of the checkpoint's, whose EOS and penalties would change the work.
         self._model.generation_config = GenerationConfig(
             max_new_tokens=request.new_tokens,
             do_sample=bool(request.temperature),
             use_cache=True,
-            **(sampling if request.temperature else {}),
+            **(request.sampling if request.temperature else {}),
             **self._options,
         )
 
