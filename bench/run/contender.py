@@ -65,8 +65,10 @@ def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Stat
 
 def classify_for_all(error: BaseException, backend: Backend) -> tuple[Status, str]:
     """Of a failure in the workload's own code."""
-    if isinstance(error, InputError | Unavailable):
-        return Status.ERROR if isinstance(error, InputError) else Status.UNAVAILABLE, str(error)
+    if isinstance(error, InputError):
+        return Status.ERROR, str(error)
+    if isinstance(error, Unavailable):
+        return Status.UNAVAILABLE, str(error)
     status = Status.OOM if backend.is_out_of_memory(error) else Status.ERROR
     return status, f"in the inputs or the reference: {describe(error)}"
 

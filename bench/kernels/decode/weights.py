@@ -104,14 +104,14 @@ def _read_llama(model: Any) -> Weights:
 
 def _read_opt(model: Any) -> Weights:
     config, body = model.config, model.model.decoder
-    norms = [
-        _layer_norm(norm)
-        for block in body.layers
-        for norm in (block.self_attn_layer_norm, block.final_layer_norm)
-    ]
-    last = body.final_layer_norm and _layer_norm(body.final_layer_norm)
+    attention_norms = [_layer_norm(block.self_attn_layer_norm) for block in body.layers]
+    mlp_norms = [_layer_norm(block.final_layer_norm) for block in body.layers]
     # Before or after its block, each norm follows a sum; only the ends differ.
-    first, *following = [*norms, last] if config.do_layer_norm_before else [None, *norms]
+    if config.do_layer_norm_before:
+        last = body.final_layer_norm and _layer_norm(body.final_layer_norm)
+        first, pairs = attention_norms[0], zip(mlp_norms, [*attention_norms[1:], last], strict=True)
+    else:
+        first, pairs = None, zip(attention_norms, mlp_norms, strict=True)
     layers = tuple(
         Layer(
             _qkv(block.self_attn),
@@ -120,9 +120,9 @@ def _read_opt(model: Any) -> Weights:
             _linear(block.fc1),
             None,
             _linear(block.fc2),
-            (norms[2 * index + config.do_layer_norm_before], following[2 * index + 1]),
+            norms,
         )
-        for index, block in enumerate(body.layers)
+        for block, norms in zip(body.layers, pairs, strict=True)
     )
     return Weights(
         _own_weight(body.embed_tokens, nn.Embedding),
