@@ -26,6 +26,11 @@ class Ceilings:
 class Sample:
     ms: float
     phases_ms: dict[str, float]
+    ranks_ms: tuple[float, ...] = ()  # where there are several, of which this is the slowest
+
+    def each_of(self, repeats: int) -> "Sample":
+        phases_ms = {name: ms / repeats for name, ms in self.phases_ms.items()}
+        return Sample(self.ms / repeats, phases_ms, tuple(ms / repeats for ms in self.ranks_ms))
 
 
 class MemoryMeter(Protocol):
@@ -46,6 +51,7 @@ class Monitor(Protocol):
 class Backend(Protocol):
     device: Device
     timer: str
+    replay_timer: str
 
     def has_fast_gemm(self, dtype: str) -> bool: ...
 
@@ -53,6 +59,9 @@ class Backend(Protocol):
 
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
         """One call's time, the device's work included, and its outputs."""
+
+    def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:
+        """What times `call` again and again, without the host's share where the device allows."""
 
     def compile_ms(self) -> float:
         """The time that this process has spent in the framework's compiler."""

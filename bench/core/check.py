@@ -1,6 +1,7 @@
 """How far an output may be from the fp32 reference."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 PLAIN_ERROR_MULTIPLE = 3
@@ -26,6 +27,14 @@ class Deviation:
 def error_bound(plain_error: float, floor: float) -> float:
     bound = max(PLAIN_ERROR_MULTIPLE * plain_error, floor)
     return bound if bound < ERROR_CEILING else ERROR_CEILING
+
+
+def worst_of(checks: Sequence[Mapping[str, Deviation]]) -> dict[str, Deviation]:
+    def severity(found: Deviation) -> tuple[bool, float]:
+        return not found.passes, math.inf if found.error is None else found.error
+
+    names = dict.fromkeys(name for check in checks for name in check)
+    return {name: max((c[name] for c in checks if name in c), key=severity) for name in names}
 
 
 def explain_failures(deviations: Mapping[str, Deviation]) -> str | None:

@@ -2,14 +2,15 @@
 
 import os
 import secrets
+from functools import partial
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

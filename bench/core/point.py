@@ -2,64 +2,32 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import MISSING
 
-from bench.core.errors import InputError, require_choice, require_positive, require_range
+from bench.core.errors import InputError, require_choice, require_range
+from bench.core.hardware import HARDWARE_OF_DEVICE as HARDWARE_OF_DEVICE
+from bench.core.hardware import HardwareConfig as HardwareConfig
+from bench.core.hardware import SlurmRequest as SlurmRequest
 from bench.core.model import RANDOM, ModelConfig
 from bench.core.sampling import MeasureConfig
+from bench.core.workload import TIME_UNITS
 
 AXES = ("seq_len", "batch_size", "dtype", "seed")
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-HARDWARE_OF_DEVICE = {"cpu": "cpu", "gpu": "single_gpu"}
 # Far above real use; they keep a slip of the keyboard from stalling the launcher.
 MAX_SIZE = 2**30
 MAX_BATCH_SIZE = 2**20
 MAX_TIMEOUT_S = 7 * 24 * 3600
 SEARCH_CEILINGS = {"seq_len": MAX_SIZE, "batch_size": MAX_BATCH_SIZE}  # by `find_max`
 # Keys of a point's identity that are usually null, and that a stored result may lack.
-OPTIONAL_KEYS = ("hardware.memory_limit_gib", "find_max", "model.weights")
-
-
-@dataclass
-class SlurmRequest:
-    """What a point's job asks for; None leaves it to the cluster."""
-
-    gpus: int | None = None
-    cpus: int | None = None
-    memory_gib: int | None = None
-
-
-@dataclass
-class HardwareConfig:
-    name: str = MISSING
-    device: str = MISSING  # "cpu", "gpu", or "auto" for a GPU if there is one
-    devices: list[int] | None = None  # GPUs to spread the points over
-    memory_limit_gib: float | None = None
-    slurm: SlurmRequest = field(default_factory=SlurmRequest)
-
-    @property
-    def memory_limit_bytes(self) -> int | None:
-        return None if self.memory_limit_gib is None else int(self.memory_limit_gib * 2**30)
-
-    def validate(self) -> None:
-        require_choice("hardware.device", self.device, ["auto", *HARDWARE_OF_DEVICE])
-        if self.memory_limit_gib is not None:
-            require_positive("hardware.memory_limit_gib", self.memory_limit_gib)
-            require_range("hardware.memory_limit_gib", self.memory_limit_gib, 0, MAX_SIZE)
-        for name, amount in vars(self.slurm).items():
-            require_range(f"hardware.slurm.{name}", amount, 1)
-        if self.devices is None:
-            return
-        if self.device == "cpu":
-            raise InputError(f"hardware.devices: names GPUs, and hardware={self.name} has none")
-        if not self.devices or not all(isinstance(i, int) and i >= 0 for i in self.devices):
-            raise InputError("hardware.devices: must list GPUs by index, such as [0,1]")
-        if len(set(self.devices)) < len(self.devices):
-            raise InputError("hardware.devices: names a GPU twice, and each runs one point")
+OPTIONAL_KEYS = (
+    "hardware.memory_limit_gib", "hardware.world_size", "hardware.nnodes", "hardware.share_device",
+    "find_max", "model.weights",
+)  # fmt: skip
 
 
 @dataclass
@@ -110,7 +78,13 @@ class Point:
             sizes = [axis for axis in SEARCH_CEILINGS if axis in self.workload.axes]
             require_choice("find_max", self.find_max, sizes)
         self.hardware.validate()
+        if self.hardware.launcher and not self.workload.distributed:
+            raise InputError(
+                f"hardware={self.hardware.name}: workload {self.workload.name} is not distributed, "
+                "so every rank would run all of it; to spread its points, use hardware.devices"
+            )
         self.measure.validate()
+        require_choice("workload.time_unit", self.workload.time_unit, TIME_UNITS)
         self.workload.validate(self)
 
     def identity(self) -> dict[str, Any]:
@@ -123,7 +97,7 @@ class Point:
             **{axis: getattr(self, axis) for axis in AXES},
             **{f"model.{key}": value for key, value in shape.items()},
             **{f"workload.{key}": value for key, value in self.workload.settings().items()},
-            "hardware.memory_limit_gib": self.hardware.memory_limit_gib,
+            **{f"hardware.{key}": value for key, value in self.hardware.identity().items()},
             "find_max": self.find_max,
         }
 

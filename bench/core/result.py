@@ -10,6 +10,7 @@ from bench.core.workload import Work
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
+SHARED_DEVICE = "shared_device"  # the flag of a row whose times mean nothing
 
 
 class Status(StrEnum):
@@ -53,9 +54,13 @@ class Outcome:
     held_memory_bytes: dict[str, int] = field(default_factory=dict)  # at named moments
     metrics: dict[str, float] = field(default_factory=dict)
     texts: list[str] = field(default_factory=list)
+    rank_samples_ms: list[list[float]] = field(default_factory=list)  # by sample, then by rank
+    rank_peak_memory_bytes: list[int] = field(default_factory=list)
 
     def add_sample(self, sample: Sample) -> None:
         self.samples_ms.append(sample.ms)
+        if sample.ranks_ms:
+            self.rank_samples_ms.append(list(sample.ranks_ms))
         for name, ms in sample.phases_ms.items():
             self.phases_ms.setdefault(name, []).append(ms)
 
@@ -74,6 +79,7 @@ class Outcome:
 
     def drop_timings(self) -> None:
         self.samples_ms, self.phases_ms, self.yardsticks_ms = [], {}, {}
+        self.rank_samples_ms = []
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from omegaconf import MISSING
 
@@ -14,6 +14,8 @@ from bench.core.model import HEAD_KEYS, ModelConfig
 
 if TYPE_CHECKING:
     from bench.core.point import Point
+
+TIME_UNITS = {"ms": ("ms", 1), "us": ("µs", 1000)}  # how each is shown, and its count in a ms
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class PhaseWork:
 
 @dataclass(frozen=True)
 class Work:
-    """The least that one call must do."""
+    """The least that one call must do, on each rank."""
 
     flops: float
     bytes_moved: float
     bytes_resident: float  # inputs and outputs
     counts: dict[str, float]  # each becomes the column `<name>_per_s`
     phases: dict[str, PhaseWork] = field(default_factory=dict)  # that follow one another
+    repeats: int = 1  # how often what `prepare` returns does all this; a sample is their mean
 
     def floor_ms(self, ceilings: Ceilings) -> float:
         whole_ms = PhaseWork(self.flops, self.bytes_moved).floor_ms(ceilings)
@@ -94,6 +97,9 @@ class Describing(Protocol):
 class Workload:
     """The schema of a `conf/workload` file. Subclasses add settings, and import no framework."""
 
+    distributed: ClassVar[bool] = False  # it runs as ranks, in the framework's default group
+    replayed: ClassVar[bool] = False  # a GPU times its calls as replays of a CUDA graph
+
     _target_: str = MISSING
     name: str = MISSING
     backend: str = MISSING  # the package that times it
@@ -102,6 +108,7 @@ class Workload:
     implementations: dict[str, Any] = field(default_factory=dict)
     tables: list[list[str]] = field(default_factory=list)  # of metrics, shown below the main one
     show_text: bool = False
+    time_unit: str = "ms"  # of the printed tables; columns are always in ms
 
     def settings(self) -> dict[str, Any]:
         """The subclass's own fields: those that say what is computed."""

@@ -3,5 +3,13 @@
 from bench.kernels.decode.decoder import Generated, GraphDecoder
 from bench.kernels.decode.weights import UnsupportedModel
 from bench.kernels.grpo.loss import GrpoOutput, fused_grpo_loss
+from bench.kernels.qknorm.norm import FusedQKNorm
 
-__all__ = ["Generated", "GraphDecoder", "GrpoOutput", "UnsupportedModel", "fused_grpo_loss"]
+__all__ = [
+    "FusedQKNorm",
+    "Generated",
+    "GraphDecoder",
+    "GrpoOutput",
+    "UnsupportedModel",
+    "fused_grpo_loss",
+]

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bench.core.point import as_typed
-from bench.report.rows import Contest, Report
+from bench.core.workload import TIME_UNITS
+from bench.report.rows import Contest, Report, is_ranked
 from bench.report.text import figure
 
+SPREAD = "rank_spread_ms"
 FLAG_MEANINGS = {
     "few_samples": "under 6 samples, so the interval is only their range",
     "not_interleaved": "timed apart from its peers, so drift can favour either",
     "other_processes": "other processes used the device during timing",
     "recompiled": "a timed call included compilation",
+    "shared_device": "ranks took turns on a GPU, so this shows correctness and is not ranked",
     "single_call": "the checked first call is the only sample, less its compile time",
     "throttled": "a power or heat limit lowered the clocks during the rounds",
     "unmonitored": "the driver would not say whether the device was throttled or shared",
@@ -42,7 +45,13 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
     def cell(column: str, spell: Callable[[float], str] = "{:.2f}".format) -> str:
         return "" if row.get(column) is None else spell(row[column])
 
-    low, high = cell("ci_low_ms", figure), cell("ci_high_ms", figure)
+    unit, per_ms = TIME_UNITS[contest.time_unit]
+
+    def time(column: str) -> str:
+        return cell(column, lambda ms: figure(ms * per_ms))
+
+    low, high = time("ci_low_ms"), time("ci_high_ms")
+    spread = {f"spread {unit}": time(SPREAD)} if _measured(contest, [SPREAD]) else {}
     ratios = [
         column
         for column in _measured(contest, report.metric_columns)
@@ -52,8 +61,9 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
     largest = cell(axis, str) if row.get("status") == "ok" else ""
     return {
         **({f"max {axis}": largest} if axis else {}),
-        "median ms": cell("median_ms", figure),
+        f"median {unit}": time("median_ms"),
         "interval 95%": low and f"{low}-{high}",
+        **spread,
         "n": cell("samples", str),
         "peak GiB": cell("peak_memory_gib"),
         "extra GiB": cell("extra_memory_gib"),
@@ -89,7 +99,12 @@ def _measured(contest: Contest, columns: Sequence[str]) -> list[str]:
 
 
 def _heading(column: str) -> str:
-    return column.replace("_per_s", "/s").replace("_gib", " GiB").replace("_", " ")
+    return (
+        column.replace("_per_s", "/s")
+        .replace("gb/", "GB/")
+        .replace("_gib", " GiB")
+        .replace("_", " ")
+    )
 
 
 def _spell(value: object) -> str:
@@ -105,7 +120,7 @@ def ties_winner(contest: Contest, row: dict[str, Any]) -> bool:
     if (axis := contest.setting["find_max"]) and row[axis] != contest.rows[0][axis]:
         return False
     low, high = row.get("ci_low_ms"), contest.rows[0].get("ci_high_ms")
-    return row["status"] == "ok" and not row["winner"] and bool(low and high and low <= high)
+    return is_ranked(row) and not row["winner"] and bool(low and high and low <= high)
 
 
 def footnotes(report: Report) -> list[str]:
@@ -119,6 +134,8 @@ def footnotes(report: Report) -> list[str]:
         f"speedup: over {baselines}. "
         * bool(timed)
         + "floor ratio: time over the device's limit for this work. "
-        "extra: memory beyond the inputs and outputs.",
+        "extra: memory beyond the inputs and outputs."
+        + " Ranks: the slowest's time, its spread from the fastest's, and the largest memory."
+        * (SPREAD in report.metric_columns),
         *(f"{device}: {', '.join(versions)}." for device, versions in stacks.items()),
     ]

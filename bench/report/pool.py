@@ -86,6 +86,10 @@ def _series(run: Run) -> Iterator[tuple[str, list[float]]]:
             yield f"{name}_ratio", [median(outcome.samples_ms) / median(times)]
     for name, size in outcome.held_memory_bytes.items():
         yield f"{name}_gib", [size / GIB]
+    if outcome.rank_samples_ms:
+        yield "rank_spread_ms", [max(times) - min(times) for times in outcome.rank_samples_ms]
+    for rank, size in enumerate(outcome.rank_peak_memory_bytes):
+        yield f"rank{rank}_peak_gib", [size / GIB]
     for name, value in outcome.metrics.items():
         yield name, [value]
 

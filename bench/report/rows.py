@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from bench.core.point import OPTIONAL_KEYS, as_asked, distinguishing_keys, override_key
-from bench.core.result import Outcome, Result, Status
+from bench.core.result import SHARED_DEVICE, Outcome, Result, Status
 from bench.report.pool import Run, deciding_runs, measurements, metrics
 
 COLUMNS = (
@@ -29,6 +29,7 @@ class Contest:
     versions: dict[str, str]  # of all the libraries that ran
     tables: list[list[str]]  # the workload's metrics to show below the main table
     texts: dict[str, list[str]]  # by implementation, where they were asked for
+    time_unit: str = "ms"
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _contest(
         if runs[-1].outcome.status != Status.UNAVAILABLE:
             versions |= runs[-1].outcome.versions
 
-    ranked = [(row, runs) for row, runs in zip(rows, pools, strict=True) if row["status"] == "ok"]
+    ranked = [(row, runs) for row, runs in zip(rows, pools, strict=True) if is_ranked(row)]
     baselines = [(row, runs) for row, runs in ranked if row["implementation"] == baseline]
     for row, runs in ranked:
         if baselines and not axis:
@@ -163,7 +164,7 @@ def _contest(
             row["speedup"] = (beside or [baselines[-1][0]])[-1]["median_ms"] / row["median_ms"]
     rows.sort(key=lambda row: _rank(row, axis))
     for row in rows:
-        row["winner"] = row is rows[0] and row["status"] == "ok"
+        row["winner"] = row is rows[0] and is_ranked(row)
     typed = set(map(override_key, latest.provenance["overrides"]))
     workload = latest.config["workload"]
     tables = [[str(column) for column in table] for table in workload.get("tables", ())]
@@ -174,11 +175,24 @@ def _contest(
         if workload.get("show_text") and run.outcome.texts
     }
     typed_keys = [key for key in setting if key in typed]
-    return Contest(setting, rows, baseline, typed_keys, versions, tables, texts)
+    return Contest(
+        setting,
+        rows,
+        baseline,
+        typed_keys,
+        versions,
+        tables,
+        texts,
+        workload.get("time_unit", "ms"),
+    )
+
+
+def is_ranked(row: Mapping[str, Any]) -> bool:
+    return row["status"] == "ok" and SHARED_DEVICE not in row["flags"].split(",")
 
 
 def _rank(row: dict[str, Any], axis: str | None) -> tuple[float, ...]:
-    return (0, -row[axis] if axis else 0, row["median_ms"]) if row["status"] == "ok" else (1,)
+    return (0, -row[axis] if axis else 0, row["median_ms"]) if is_ranked(row) else (1,)
 
 
 def _order(contest: Contest) -> list[tuple[float, str]]:

@@ -40,10 +40,12 @@ def _launch(argv: list[str]) -> int:
     if plan[0].point.dry_run:
         return _list_points(plan)
     # pandas and rich would take most of the time that --help and bad input need.
-    from bench.run.launch import Launch
+    from bench.run.launch import Launch, follow_node_0
 
     multirun = arguments.multirun or "sweep" in map(override_key, arguments.overrides)
     with composing(config_dir):
+        if plan[0].point.hardware.node_rank:
+            return follow_node_0(plan[0].point.hardware)
         return Launch(plan, argv, multirun, config_dir).run()
 
 

@@ -38,8 +38,14 @@ def _if_tiny(small: object, full: object, *, _root_: DictConfig) -> object:
     return small if _root_.model.tiny else full
 
 
+def _for_node(each: int, world_size: int | None, nnodes: int) -> int | None:
+    """What one node's ranks take together. Bad counts are left for validation to name."""
+    return None if world_size is None else each * max(1, world_size // max(1, nnodes))
+
+
 ConfigStore.instance().store(name="point_schema", node=Point)
 OmegaConf.register_new_resolver("if_tiny", _if_tiny, replace=True)
+OmegaConf.register_new_resolver("for_node", _for_node, replace=True)
 OmegaConf.register_new_resolver("hub_name", model_name, replace=True)
 OmegaConf.register_new_resolver("hub_shape", model_shape, replace=True)
 OmegaConf.register_new_resolver(

@@ -7,7 +7,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from bench.core.backend import Backend
+from bench.core.backend import Backend, Sample
 from bench.core.errors import InputError, Unavailable, describe, first_line
 from bench.core.point import HardwareConfig, as_literal
 from bench.core.result import Status
@@ -24,6 +24,12 @@ class Contender:
         self.function: Callable[..., Any] = instantiate(as_literal(entry.config), _convert_="all")
         if not callable(self.function):
             raise TypeError(f"its _target_ made a {type(self.function).__name__}, not a callable")
+        self.replay: Callable[[], tuple[Sample, Any]] | None = None
+
+    def capturing(self) -> AbstractContextManager[object]:
+        """Around the recording of its calls, where the implementation has such a context."""
+        context: AbstractContextManager[object] = getattr(self.function, "capturing", nullcontext)()
+        return context
 
     def step(self, name: str, *arguments: object) -> None:
         """Runs `setup`, `reset` or `close`, where the implementation has it."""

@@ -51,11 +51,11 @@ class Entry:
     def install_line(self) -> str:
         return self.install or shlex.join(["pip", "install", *self.requires])
 
-    def obstacle(self, device: Device) -> str | None:
+    def obstacle(self, device: Device, as_ranks: bool = False) -> str | None:
         """What is known, without importing it, to keep this from running."""
         obstacles = []
         if self.device not in (None, device.kind):
-            hardware = HARDWARE_OF_DEVICE[str(self.device)]
+            hardware = f"multi_{self.device}" if as_ranks else HARDWARE_OF_DEVICE[str(self.device)]
             obstacles.append(f"needs a {str(self.device).upper()} (hardware={hardware})")
         installed = self.versions()
         for requirement in map(_parsed, self.requires):

@@ -10,13 +10,14 @@ from bench.run.contender import (
     require_within_limit,
 )
 from bench.run.messages import Finished, Job, Leaving, Step
-from bench.run.survey import open_backend
+from bench.run.survey import open_backend_for
+from bench.run.team import ALONE, Team
 from bench.run.workers import Send
 
 
-def run_fit(send: Send, job: Job) -> None:
+def run_fit(send: Send, job: Job, team: Team = ALONE) -> None:
     point, (entry,) = job.point, job.entries
-    backend = open_backend(point.workload.backend, point.hardware)
+    backend = open_backend_for(point)
     outcome = job.outcomes[entry.name]
     try:
         send(Step("importing", entry.name))
@@ -35,6 +36,6 @@ def run_fit(send: Send, job: Job) -> None:
         contender.step("close")
     except Exception as error:
         traceback.print_exc()
-        outcome.fail(*classify(error, entry, backend))
+        outcome.fail(*team.report(*classify(error, entry, backend)))
     send(Finished(outcome))
     send(Leaving())

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from bench.core.errors import InputError
+from bench.core.point import Point
 from bench.run.processes import CONTEXT
+from bench.run.ranks.group import Ranks
+from bench.run.ranks.nodes import Nodes
 from bench.run.workers import Workers
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -34,24 +37,32 @@ def environment_for(gpu: str | None) -> dict[str, str]:
 
 
 class Lane:
-    def __init__(self, gpu: str | None, stop: Connection) -> None:
-        self.gpu, self._stop = gpu, stop
+    def __init__(self, gpu: str | None, nodes: Nodes, stop: Connection) -> None:
+        self.gpu, self._nodes, self._stop = gpu, nodes, stop
         self._environment: dict[str, str] = {}
-        self._workers: dict[str, Workers] = {}
+        self._workers: dict[str, Workers | Ranks] = {}
 
     def adopt(self, environment: Mapping[str, str]) -> None:
         """For the next point: Hydra's `job.env_set` holds only while a job is being started."""
         self._environment = {**environment, **environment_for(self.gpu)}
 
-    def workers(self, backend: str, device_kind: str, targets: Sequence[str]) -> Workers:
-        key = repr((backend, device_kind, targets, self._environment))
-        for workers in self._workers.values():
-            workers.settle()
+    def workers(self, point: Point, targets: Sequence[str]) -> Workers | Ranks:
+        """For a point that is `on_device`."""
+        backend, hardware, environment = point.workload.backend, point.hardware, self._environment
+        ranks = hardware.launcher and (hardware.world_size, hardware.nnodes, hardware.share_device)
+        key = repr((backend, hardware.device, ranks, targets, environment))
+        for other, workers in self._workers.items():
+            if isinstance(workers, Workers):
+                workers.settle()
+            elif other != key:
+                workers.close()  # even idle ranks hold their devices
         if key not in self._workers:
             if len(self._workers) == MAX_NURSERIES:
                 self._workers.pop(next(iter(self._workers))).close()
-            self._workers[key] = Workers(
-                backend, self._environment, targets, self._stop, device_kind
+            self._workers[key] = (
+                Ranks(backend, hardware, environment, self._nodes, self._stop)
+                if hardware.launcher
+                else Workers(backend, environment, targets, self._stop, hardware.device)
             )
         return self._workers[key]
 
@@ -86,10 +97,10 @@ class Lanes:
 
 
 @contextmanager
-def open_lanes(gpus: Sequence[str | None]) -> Iterator[Lanes]:
+def open_lanes(gpus: Sequence[str | None], nodes: Nodes) -> Iterator[Lanes]:
     """On exit, all work has finished or, after an exception, been stopped."""
     stop, running = CONTEXT.Pipe(duplex=False)
-    lanes = [Lane(gpu, stop) for gpu in gpus]
+    lanes = [Lane(gpu, nodes, stop) for gpu in gpus]
     try:
         # Closing `running` makes `stop` readable, before the pool waits for its threads.
         with stop, ThreadPoolExecutor(len(lanes)) as pool, running:

@@ -3,12 +3,13 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from bench.core.command import EXIT_FAILED, exit_code_of
 from bench.core.errors import InputError
+from bench.core.hardware import HardwareConfig
 from bench.core.point import override_key
 from bench.run import store
 from bench.run.agenda import Agenda, make_agenda, whole_agenda
@@ -17,10 +18,13 @@ from bench.run.multirun import LocalJobs, calling_back, master_config, uses_slur
 from bench.run.plan import Planned
 from bench.run.progress import Progress, say
 from bench.run.provenance import launch_provenance, program_words
+from bench.run.ranks.nodes import Nodes, follow, gather_nodes, shared_secret
+from bench.run.ranks.wire import Address
 from bench.run.resume import History
 from bench.run.runner import Runner
 from bench.run.summary import summarise
 from bench.run.survey import Question, Survey, survey
+from bench.run.task import require_gpus
 
 
 class Launch:
@@ -56,15 +60,26 @@ class Launch:
 
     def _run_here(self) -> None:
         gpus = select_gpus(self._plan[0].point.hardware.devices)
+        gathering = _gathering([planned.point.hardware for planned in self._plan])
         agenda = self._agenda = make_agenda(self._plan, partial(_survey_all, gpus), self._history())
+        for point in (assignment.planned.point for assignment in agenda.assignments):
+            require_gpus(point, survey(Question.of(point), gpus[0]))
         self._announce(f"{len(gpus)} x " * (len(gpus) > 1) + ", ".join(agenda.devices), len(gpus))
-        if not agenda.assignments:
-            return
+        with gathering as nodes:
+            if agenda.assignments:
+                self._run_agenda(gpus, nodes)
+
+    def _run_agenda(self, gpus: Sequence[str | None], nodes: Nodes) -> None:
+        agenda = self._agenda
         self._folder.mkdir()
         progress = Progress(agenda.estimate_s, agenda.runs, len(gpus))
         runner = Runner(self._folder, self._provenance, progress)
         config = master_config(self._plan[0].overrides, self._folder, self._multirun)
-        with calling_back(config) as callbacks, progress.showing(), open_lanes(gpus) as lanes:
+        with (
+            calling_back(config) as callbacks,
+            progress.showing(),
+            open_lanes(gpus, nodes) as lanes,
+        ):
             jobs = LocalJobs(config, callbacks)
             for assignment in agenda.assignments:
                 work = partial(lanes.run, partial(runner.run, assignment))
@@ -103,6 +118,28 @@ class Launch:
         with suppress(OSError):
             print(f"{cause} To resume: {command}", file=sys.stderr)
         return code
+
+
+def follow_node_0(hardware: HardwareConfig) -> int:
+    """The whole launch of any other node. Returns the exit code."""
+    address, secret = hardware.endpoint, shared_secret()
+    say(f"Following node 0 at {hardware.rdzv_endpoint}, which shows and saves the results.")
+    if follow(hardware.node_rank, address, secret):
+        return 0
+    print("error: node 0 stopped before the end of the launch", file=sys.stderr)
+    return EXIT_FAILED
+
+
+def _gathering(hardware: Sequence[HardwareConfig]) -> AbstractContextManager[Nodes]:
+    """Of as many nodes as any point needs."""
+
+    def announce(address: Address) -> None:
+        say(f"Waiting for the other nodes at {address[0]}:{address[1]}.")
+
+    count = max(found.nnodes for found in hardware)
+    if count == 1:
+        return nullcontext(Nodes())
+    return gather_nodes(count, hardware[0].endpoint, shared_secret(), announce)
 
 
 def _survey_all(gpus: Sequence[str | None], question: Question) -> Survey:

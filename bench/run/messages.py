@@ -15,6 +15,7 @@ class Job:
     outcomes: dict[str, Outcome]  # blank, by name
     single_call: bool  # the checked call is the only sample
     folder: Path
+    repeats: int = 1  # of the work, in one call
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,5 @@ class Apart:
 @dataclass(frozen=True)
 class Leaving:
     """The worker ends by choice; a new one takes on whatever is unfinished."""
+
+    is_sound: bool = True  # whether it could still use its device

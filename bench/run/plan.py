@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 
 from hydra.types import RunMode
@@ -21,7 +22,10 @@ from bench.sweep.overrides import parse_override
 from bench.sweep.setting import Setting, error_at, is_for_hydra, locating
 
 _OWN_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
-_LAUNCH_KEYS = ("output_dir", "dry_run", "resume", "hardware.devices")
+_LAUNCH_KEYS = (
+    "output_dir", "dry_run", "resume", "hardware.devices", "hardware.node_rank",
+    "hardware.rdzv_endpoint",
+)  # fmt: skip
 _PLUGINS = ("launcher", "sweeper")
 
 
@@ -166,11 +170,13 @@ def _fingerprint(planned: Planned) -> bytes:
 
 def _require_one_launch(plan: Sequence[Planned], path: Path | None) -> None:
     def launch_wide(planned: Planned) -> dict[str, object]:
-        point = planned.point
-        values = (point.output_dir, point.dry_run, point.resume, point.hardware.devices)
+        values = attrgetter(*_LAUNCH_KEYS)(planned.point)
         for_hydra = {override_key(text): text for text in planned.overrides if is_for_hydra(text)}
         return {**dict(zip(_LAUNCH_KEYS, values, strict=True)), **for_hydra}
 
+    nnodes = max(planned.point.hardware.nnodes for planned in plan)
+    if (node := plan[0].point.hardware.node_rank) >= nnodes:
+        raise InputError(f"hardware.node_rank={node}: must be below hardware.nnodes={nnodes}")
     first = launch_wide(plan[0])
     for other in map(launch_wide, plan):
         for key in first | other:

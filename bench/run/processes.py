@@ -55,7 +55,7 @@ def run_detached(lifeline: int, log: Path, task: Callable[[], None]) -> NoReturn
         with suppress(BlockingIOError):
             os.read(lifeline, 1)
             os._exit(code)  # it had closed already
-        _log_to(log)
+        log_to(log)
         multiprocessing.set_start_method(None, force=True)  # libraries expect a fresh process's
         task()
         code = 0
@@ -67,7 +67,7 @@ def run_detached(lifeline: int, log: Path, task: Callable[[], None]) -> NoReturn
         os._exit(code)  # a normal exit would wait for threads that an implementation left
 
 
-def _log_to(log: Path) -> None:
+def log_to(log: Path) -> None:
     with log.open("ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

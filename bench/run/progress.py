@@ -15,6 +15,7 @@ from rich.text import Text
 from bench.core.errors import printable
 from bench.core.point import Point
 from bench.core.result import Outcome, Status
+from bench.core.workload import TIME_UNITS
 from bench.report.text import figure
 from bench.run.messages import Checked, Finished, Step
 from bench.run.task import Task
@@ -34,9 +35,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def describe_row(outcome: Outcome) -> str:
+def describe_row(outcome: Outcome, point: Point) -> str:
     if outcome.status == Status.OK:
-        return f"{outcome.name}: ok, {figure(median(outcome.samples_ms))} ms"
+        unit, per_ms = TIME_UNITS[point.workload.time_unit]
+        return f"{outcome.name}: ok, {figure(per_ms * median(outcome.samples_ms))} {unit}"
     return f"{outcome.name}: {outcome.status}: {outcome.reason}"
 
 
@@ -129,7 +131,7 @@ class RunProgress:
             self._done_s = done_s
         if isinstance(message, Finished):
             with_time = is_news and bool(outcome.samples_ms)
-            self._whole.say(self._margin + describe_row(outcome), with_time)
+            self._whole.say(self._margin + describe_row(outcome, self._task.point), with_time)
         elif is_news and outcome.status == Status.OK and not self._whole.is_live:
             self._whole.say(f"{self._margin}{outcome.name}: passed the first check", True)
 

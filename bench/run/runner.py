@@ -16,10 +16,11 @@ from bench.run.lanes import Lane
 from bench.run.messages import Checked, Finished, Job, Step
 from bench.run.plan import Planned
 from bench.run.progress import Progress, RunProgress
+from bench.run.ranks.group import Ranks
 from bench.run.search import Search
 from bench.run.supervisor import Observer, Supervisor
 from bench.run.survey import Question, survey
-from bench.run.task import Task, fit_to_device
+from bench.run.task import Task, fit_to_device, require_gpus
 from bench.run.trial import run_trial
 from bench.run.workers import Workers
 
@@ -44,7 +45,8 @@ class Runner:
         planned = assignment.planned
         whole = fit_to_device(planned, survey(Question.of(planned.point), lane.gpu))
         targets = list(dict.fromkeys(entry.config["_target_"] for entry in whole.runnable))
-        workers = lane.workers(whole.point.workload.backend, whole.survey.device.kind, targets)
+        require_gpus(whole.point, whole.survey)
+        workers = lane.workers(whole.point, targets)
         provenance = {"overrides": planned.overrides, "gpu": lane.gpu, **self.provenance}
         for replicate, entries in enumerate(assignment.runs, 1):
             if not entries:
@@ -59,12 +61,14 @@ class Runner:
                     _search(task, entry, _Run(folder, workers, progress, provenance))
             else:
                 _measure(task, _Run(start(label, task.point), workers, progress, provenance))
+            if isinstance(workers, Ranks) and replicate < len(assignment.runs):
+                workers.close()  # a replicate is a fresh process
 
 
 @dataclass(frozen=True)
 class _Run:
     folder: Path
-    workers: Workers
+    workers: Workers | Ranks
     progress: RunProgress
     provenance: dict[str, Any]
 
@@ -90,7 +94,9 @@ class _Run:
         for name in [name for name in outcomes if name in task.refusals]:
             outcomes[name].fail(*task.refusals[name])
             observe(Finished(outcomes.pop(name)))
-        job = Job(task.point, task.runnable, outcomes, task.single_call, self.folder)
+        job = Job(
+            task.point, task.runnable, outcomes, task.single_call, self.folder, task.work.repeats
+        )
         Supervisor(job, partial(self.workers.start, self.log, job_of_worker), observe).run()
 
     @property
@@ -100,6 +106,8 @@ class _Run:
     def keep(self, result: Result, outcome: Outcome) -> None:
         """Saved before it is shown, since a closed terminal must not cost the row."""
         result.implementations[outcome.name] = outcome
+        if isinstance(self.workers, Ranks):
+            result.provenance["topology"] = self.workers.topology
         try:
             store.save_result(self.folder, result)
         finally:

@@ -30,6 +30,8 @@ class Cluster:
     ) -> None:
         if plan[0].point.hardware.devices is not None:
             raise InputError("hardware.devices: is for this machine; Slurm gives each job its GPU")
+        if any(p.point.hardware.launcher and not p.point.hardware.world_size for p in plan):
+            raise InputError("hardware.world_size: give one, so that Slurm knows what to allocate")
         if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
             raise InputError("hydra/launcher=slurm: finds no sbatch; launch from a login node")
         self._plan, self._folder = plan, folder
@@ -67,7 +69,7 @@ class Cluster:
                 folders = store.point_folders(self._folder, assignment.number)
                 for _, result in each_result(folders, warn):
                     for outcome in result.implementations.values():
-                        say(f"  {describe_row(outcome)}")
+                        say(f"  {describe_row(outcome, assignment.planned.point)}")
                 if isinstance(ending.reply, str):
                     say(f"  unfinished: {ending.reply}")
                     log = store.short_path(ending.log)
@@ -86,7 +88,8 @@ def _batches(assignments: Sequence[Assignment]) -> Iterator[list[Assignment]]:
     """The jobs of an array ask for the same resources."""
     by_request: dict[str, list[Assignment]] = {}
     for assignment in assignments:
-        by_request.setdefault(repr(assignment.planned.point.hardware.slurm), []).append(assignment)
+        hardware = assignment.planned.point.hardware
+        by_request.setdefault(repr((hardware.slurm, hardware.nnodes)), []).append(assignment)
     for group in by_request.values():
         for start in range(0, len(group), MAX_ARRAY_JOBS):
             yield group[start : start + MAX_ARRAY_JOBS]

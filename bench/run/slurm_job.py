@@ -1,6 +1,11 @@
 """What runs inside a Slurm job, and the files through which the launcher talks to it."""
 
+import os
 import pickle
+import secrets
+import socket
+import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +21,8 @@ from bench.core.files import write_atomically
 from bench.run.compose import allow_imports_from
 from bench.run.lanes import open_lanes
 from bench.run.progress import Progress, say
+from bench.run.ranks.nodes import JOIN_LIMIT_S, POLL_S, Nodes, follow, gather_nodes
+from bench.run.ranks.wire import Address
 from bench.run.runner import Assignment, Runner
 from bench.run.survey import Question, survey
 
@@ -36,6 +43,22 @@ class Mailbox:
         order: Order = pickle.loads((self.folder / f"{index}.order").read_bytes())
         return order
 
+    def put_invitation(self, index: int, secret: str, address: Address) -> None:
+        write_atomically(self._invitation(index), pickle.dumps((address, secret)), mode=0o600)
+
+    def await_invitation(self, index: int) -> tuple[Address, str] | None:
+        """For a job's other nodes. None if its first node has no use for them."""
+        deadline_s = time.monotonic() + JOIN_LIMIT_S
+        while index not in self.replied() and time.monotonic() < deadline_s:
+            if self._invitation(index).exists():
+                address, secret = pickle.loads(self._invitation(index).read_bytes())
+                return address, secret
+            time.sleep(POLL_S)
+        return None
+
+    def _invitation(self, index: int) -> Path:
+        return self.folder / f"{index}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.invitation"
+
     def put_reply(self, index: int, reply: object) -> None:
         write_atomically(self.folder / f"{index}.reply", pickle.dumps(reply))
 
@@ -49,7 +72,7 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class SlurmJob:
-    """The function that Hydra runs on the compute node."""
+    """The function that Hydra runs on each of a job's nodes."""
 
     mailbox: Mailbox
     launch_folder: Path
@@ -59,10 +82,15 @@ class SlurmJob:
     def __call__(self, config: DictConfig) -> None:
         index = HydraConfig.get().job.num
         allow_imports_from(self.config_dir)  # and the launcher's folder, where Slurm starts it
+        if node := submitit.JobEnvironment().global_rank:
+            with stopping_on_sigterm():
+                if invitation := self.mailbox.await_invitation(index):
+                    follow(node, *invitation)
+            return
         try:
             # submitit ignores SIGTERM, and a cancelled job would blame its dying workers.
             with stopping_on_sigterm():
-                reply = self._carry_out(self.mailbox.order(index))
+                reply = self._carry_out(index)
         except submitit.core.utils.UncompletedJobError:
             reply = "it reached hydra.launcher.timeout_min"
         except Exception as error:
@@ -70,12 +98,21 @@ class SlurmJob:
             say(reply)
         self.mailbox.put_reply(index, reply)
 
-    def _carry_out(self, order: Order) -> object:
+    def _carry_out(self, index: int) -> object:
+        order = self.mailbox.order(index)
         if isinstance(order, Question):
             return survey(order, None)
         survey(Question.of(order.planned.point), None)  # from the main thread
         provenance = self.provenance | {"slurm_job": submitit.JobEnvironment().job_id}
         progress = Progress(None, sum(map(bool, order.runs)), 1)
-        with open_lanes([None]) as lanes:
+        gathering = self._gathering(index, order.planned.point.hardware.nnodes)
+        with gathering as nodes, open_lanes([None], nodes) as lanes:
             lanes.run(partial(Runner(self.launch_folder, provenance, progress).run, order))
         return None
+
+    def _gathering(self, index: int, count: int) -> AbstractContextManager[Nodes]:
+        if count == 1:
+            return nullcontext(Nodes())
+        secret = secrets.token_hex()
+        invite = partial(self.mailbox.put_invitation, index, secret)
+        return gather_nodes(count, (socket.gethostname(), 0), secret, invite)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from bench.core.result import Outcome, Status
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
-from bench.run.workers import Worker, WorkerDied
+from bench.run.workers import Receiver, WorkerDied
 
 # `timeout_s` is for an implementation's calls. Imports and the reference get at least this.
 HARNESS_LIMIT_S = 3600
@@ -17,7 +17,7 @@ Observer = Callable[[Step | Checked | Finished], None]
 
 class Supervisor:
     def __init__(
-        self, job: Job, start: Callable[[Job], AbstractContextManager[Worker]], observe: Observer
+        self, job: Job, start: Callable[[Job], AbstractContextManager[Receiver]], observe: Observer
     ) -> None:
         self._job, self._start, self._observe = job, start, observe
         self._known = deepcopy(job.outcomes)  # the latest news of each
@@ -43,8 +43,8 @@ class Supervisor:
                     if isinstance(message, Step):
                         step = message
                     self._handle(message, names)
-        except TimeoutError:
-            cause = f"ran past {self._limit_s(step):g} s"
+        except TimeoutError as culprit:
+            cause = f"{culprit}: ran past {self._limit_s(step):g} s".removeprefix(": ")
             advice = "; raise timeout_s if it is only slow"
             self._blame(step, names, Status.TIMEOUT, f"{cause} ({step.activity}){advice}")
         except WorkerDied as death:

@@ -21,6 +21,7 @@ class Survey:
     dtype: str  # with `auto` resolved
     has_fast_gemm: bool
     ceilings: Ceilings
+    gpus: int = 0  # that a process here can see
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Question:
 def open_backend(package: str, hardware: HardwareConfig) -> Backend:
     backend: Backend = import_module(package).open_backend(hardware)
     return backend
+
+
+def open_backend_for(point: Point) -> Backend:
+    """On one device, a distributed workload gets a group of one rank."""
+    if point.workload.distributed:
+        import_module(point.workload.backend).join_ranks(point.hardware)
+    return open_backend(point.workload.backend, point.hardware)
 
 
 @cache
@@ -66,7 +74,8 @@ def _measure(send: Send, question: Question) -> None:
         if dtype == "auto":
             dtype = "bf16" if backend.has_fast_gemm("bf16") else "fp32"
         ceilings = backend.measure_ceilings(dtype)
-        send(Survey(backend.device, dtype, backend.has_fast_gemm(dtype), ceilings))
+        gpus = getattr(backend, "gpus", 0)
+        send(Survey(backend.device, dtype, backend.has_fast_gemm(dtype), ceilings, gpus))
     except InputError as error:
         send(error)
     except Exception as error:

@@ -1,7 +1,9 @@
 """A planned point fitted to the device: what can run, how it is sampled, how long it may take."""
 
+import math
 from dataclasses import dataclass, replace
 
+from bench.core.errors import InputError
 from bench.core.point import HARDWARE_OF_DEVICE, Point
 from bench.core.result import Outcome, Status
 from bench.core.workload import Work
@@ -48,14 +50,16 @@ class Task:
     @property
     def single_call(self) -> bool:
         point = self.point
+        if point.profile or point.hardware.launcher or point.workload.replayed:
+            return False
         is_slow = point.measure.allows_one_call(self.floor_ms)
-        return is_slow and not point.profile and point.workload.can_time_first_call(point)
+        return is_slow and point.workload.can_time_first_call(point)
 
     @property
     def estimate(self) -> Estimate:
         measure = self.point.measure
         compute_s = self.work.flops / self.survey.ceilings.mixed_gemm_flops_per_s
-        floor_s = max(compute_s, self.floor_ms / 1e3)
+        floor_s = max(compute_s, self.floor_ms / 1e3) * self.work.repeats
         width = "fp32" if self.survey.dtype == "fp32" else "16-bit"
         call_s, reference_s = CALL_FLOORS[width] * floor_s, REFERENCE_FLOORS[width] * floor_s
         if self.single_call:
@@ -97,7 +101,21 @@ def on_device(point: Point, survey: Survey) -> Point:
     kind, hardware = survey.device.kind, point.hardware
     name = HARDWARE_OF_DEVICE[kind] if hardware.name == "auto" else hardware.name
     hardware = replace(hardware, name=name, device=kind)
+    if hardware.launcher and hardware.world_size is None:
+        hardware.world_size = max(1, survey.gpus) * hardware.nnodes
     return replace(point, hardware=hardware, dtype=point.dtype and survey.dtype)
+
+
+def require_gpus(point: Point, survey: Survey) -> None:
+    """Of a point that is `on_device`, on the node that was surveyed."""
+    hardware = point.hardware
+    is_short = hardware.launcher and hardware.ranks_per_node > survey.gpus > 0
+    if is_short and not hardware.share_device:
+        raise InputError(
+            f"hardware.world_size={hardware.world_size}: needs {hardware.ranks_per_node} GPUs on "
+            f"this node, which has {survey.gpus}; hardware.share_device=true would check the "
+            "results, but not time them fairly"
+        )
 
 
 def fit_to_device(planned: Planned, survey: Survey) -> Task:
@@ -106,10 +124,12 @@ def fit_to_device(planned: Planned, survey: Survey) -> Task:
         work = point.workload.work(point)
         resident_bytes = work.bytes_resident
     room_bytes = _memory_bytes(point, survey)
-    room = "the device has" if room_bytes == survey.device.memory_bytes else "the limit is"
+    room = "the device has" if room_bytes == survey.device.memory_bytes else "a rank's share is"
+    if room_bytes == point.hardware.memory_limit_bytes:
+        room = "the limit is"
     refusals = {}
     for entry in planned.entries:
-        if obstacle := entry.obstacle(survey.device):
+        if obstacle := entry.obstacle(survey.device, bool(point.hardware.launcher)):
             refusals[entry.name] = (Status.UNAVAILABLE, obstacle)
         elif resident_bytes > room_bytes:
             refusals[entry.name] = (
@@ -121,5 +141,6 @@ def fit_to_device(planned: Planned, survey: Survey) -> Task:
 
 
 def _memory_bytes(point: Point, survey: Survey) -> int:
-    limit = point.hardware.memory_limit_bytes
-    return survey.device.memory_bytes if limit is None else min(limit, survey.device.memory_bytes)
+    sharers = math.ceil(point.hardware.ranks_per_node / max(1, survey.gpus))
+    share, limit = survey.device.memory_bytes // sharers, point.hardware.memory_limit_bytes
+    return share if limit is None else min(limit, share)

@@ -3,7 +3,9 @@
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bench.core.backend import Sample
@@ -21,7 +23,8 @@ from bench.run.contender import (
 )
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
 from bench.run.store import safe_name
-from bench.run.survey import open_backend
+from bench.run.survey import open_backend_for
+from bench.run.team import ALONE, Team
 from bench.run.workers import Send
 
 # Of the device's memory: with more than this left behind by others, an `oom` is not believed.
@@ -34,21 +37,22 @@ class _DeviceLost(BaseException):
     """Ends the trial: only a new process can use the device again."""
 
 
-def run_trial(send: Send, job: Job) -> None:
-    Trial(send, job).run()
-    send(Leaving())
+def run_trial(send: Send, job: Job, team: Team = ALONE) -> None:
+    send(Leaving(is_sound=Trial(send, job, team).run()))
 
 
 class Trial:
-    def __init__(self, send: Send, job: Job) -> None:
-        self._send, self._job, self._measure = send, job, job.point.measure
+    def __init__(self, send: Send, job: Job, team: Team) -> None:
+        self._send, self._job, self._team, self._measure = send, job, team, job.point.measure
+        self._is_replayed = job.point.workload.replayed
         self._entries = {entry.name: entry for entry in job.entries}
         self._open = dict(job.outcomes)  # neither finished nor sent apart
         self._contenders: dict[str, Contender] = {}
         self._crowded = False  # whether memory is held that is not the running implementation's
-        self._backend = open_backend(job.point.workload.backend, job.point.hardware)
+        self._backend = open_backend_for(job.point)
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether the device is fit for another job."""
         point = self._job.point
         try:
             self._send(Step("making the inputs and the reference"))
@@ -60,11 +64,13 @@ class Trial:
                 self._time_in_rounds()
                 self._check_again()
         except _DeviceLost:
-            pass
+            return False
         except Exception as error:
             traceback.print_exc()
+            failure = self._team.report(*classify_for_all(error, self._backend))
             for name in list(self._open):
-                self._fail(name, *classify_for_all(error, self._backend))
+                self._fail(name, *failure)
+        return not self._team.is_dissolved
 
     def _check_each_alone(self) -> None:
         resident = self._backend.release_memory()
@@ -82,20 +88,22 @@ class Trial:
                     self._finish(name)
             self._send(Step("clearing up", name))
             self._problem.restore_inputs()
-            self._crowded = self._backend.release_memory() - resident > allowance
+            leftover = self._backend.release_memory() - resident
+            self._crowded = any(self._team.gather(leftover > allowance))
 
     def _check_alone(self, name: str) -> None:
         backend, hardware, outcome = self._backend, self._job.point.hardware, self._open[name]
         self._send(Step("importing", name))
         import_target(self._entries[name])
-        outcome.timer, outcome.cold_l2 = backend.timer, self._measure.cold_l2
+        outcome.timer = backend.replay_timer if self._is_replayed else backend.timer
+        outcome.cold_l2 = self._measure.cold_l2
         monitor = backend.monitor()
         with backend.meter_memory() as meter:
             with limiting_memory(backend, hardware):
                 outcome.setup_ms = self._set_up(name)
                 compiled_ms = backend.compile_ms()
                 first, outputs = self._call(name, "first call", probe=True)
-            outcome.first_call_ms = first.ms
+            outcome.first_call_ms = first.ms * self._job.repeats
             outcome.compile_ms = backend.compile_ms() - compiled_ms
             if not self._job.single_call:
                 self._judge(name, outputs, outcome.check)
@@ -113,6 +121,11 @@ class Trial:
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - outcome.compile_ms, phases_ms))
             self._judge(name, outputs, outcome.check)
+        elif outcome.status == Status.OK and self._is_replayed:
+            del outputs
+            self._record(name)
+            outputs = self._call(name, "first replay")[1]
+            self._judge(name, outputs, outcome.check)
         elif outcome.status == Status.OK and isinstance(self._problem, Probing | Describing):
             self._judge(name, outputs, outcome.check)  # in the form that is timed
         if outcome.status == Status.OK and isinstance(self._problem, Describing):
@@ -124,6 +137,9 @@ class Trial:
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
                 self._set_up(name)
+                if self._is_replayed:
+                    self._call(name, "warming up")  # what is done once must not be recorded
+                    self._record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
                     call_ms = self._call(name, "warming up")[0].ms
@@ -136,7 +152,8 @@ class Trial:
             if self._time_yardstick(name, call) is not None:  # its warm-up
                 samples[YARDSTICK + name] = []
         monitor = self._backend.monitor()
-        for turn in take_turns(samples, self._measure):
+        measure = replace(self._measure, budget_s=self._measure.budget_s / self._job.repeats)
+        for turn in take_turns(samples, measure):
             if not self._open:
                 return
             if turn in self._open:
@@ -166,24 +183,24 @@ class Trial:
             self._open[name].flag("recompiled")
 
     def _time_yardstick(self, name: str, call: Callable[[], Any]) -> float | None:
-        """None where it does not fit: that costs a column, not the rows."""
+        """None where it does not fit: that costs a lone worker a column, not the rows."""
         self._send(Step(f"timing the yardstick {name}"))
         try:
-            return self._time(call)[0].ms
+            return self._time(partial(self._backend.time, call))[0].ms
         except Exception as error:
-            if not self._backend.is_out_of_memory(error):
+            if self._team is not ALONE or not self._backend.is_out_of_memory(error):
                 raise
             return None
 
     def _check_again(self) -> None:
         self._send(Step("changing the inputs and the reference"))
-        if changed := self._problem.restore_inputs():
+        if damage := self._team.any_complaint(self._undo_damage()):
             # All passed alone, so only running apart can tell whose doing this is.
             for name in list(self._open):
                 if len(self._entries) > 1:
                     self._send_apart(name)
                 else:
-                    self._fail(name, Status.WRONG, _describe_damage(changed))
+                    self._fail(name, Status.WRONG, damage)
         if not self._open:
             return
         self._backend.release_memory()
@@ -192,14 +209,18 @@ class Trial:
             with self._blaming(name):
                 self._judge(name, self._call(name, "last call")[1], outcome.recheck, AFTER_TIMING)
                 if self._job.point.profile:
-                    with self._backend.trace(self._job.folder / f"trace-{safe_name(name)}.json"):
-                        self._call(name, "tracing")
+                    self._trace(name)
                 self._close(name)
                 if outcome.status == Status.WRONG and not self._measure.time_wrong:
                     outcome.drop_timings()
                 self._finish(name)
                 continue
             self._problem.restore_inputs()
+
+    def _trace(self, name: str) -> None:
+        path = self._job.folder / f"trace-{safe_name(name)}.json"
+        with nullcontext() if self._team.rank else self._backend.trace(path):
+            self._call(name, "tracing")
 
     def _set_up(self, name: str) -> float:
         self._send(Step("setting up", name, limited=True))
@@ -213,26 +234,46 @@ class Trial:
         contender = self._contenders[name]
         contender.step("reset")
         if probe and isinstance(self._problem, Probing):
-            return self._time(self._problem.prepare_probe(contender.function))
-        return self._time(self._problem.prepare(contender.function))
+            call = self._problem.prepare_probe(contender.function)
+        else:
+            call = self._problem.prepare(contender.function)
+        return self._time(contender.replay or partial(self._backend.time, call))
 
-    def _time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
+    def _record(self, name: str) -> None:
+        self._send(Step("recording its graph", name, limited=True))
+        contender = self._contenders[name]
+        contender.step("reset")
+        call = self._problem.prepare(contender.function)
+        with contender.capturing():
+            contender.replay = self._backend.record(call)
+
+    def _time(self, timed_call: Callable[[], tuple[Sample, Any]]) -> tuple[Sample, Any]:
+        """Every rank gets the slowest one's sample, so that all take the same number."""
         if self._measure.cold_l2:
             self._backend.flush_cache()
-        return self._backend.time(call)
+        sample, outputs = timed_call()
+        samples = self._team.gather(sample)
+        if samples[1:]:
+            slowest = max(samples, key=lambda found: found.ms)
+            sample = replace(slowest, ranks_ms=tuple(found.ms for found in samples))
+        return sample.each_of(self._job.repeats), outputs
 
     def _close(self, name: str) -> None:
         if contender := self._contenders.pop(name, None):
             self._send(Step("closing", name, limited=True))
+            contender.replay = None  # its graph may use what closing frees
             contender.step("close")
 
     def _judge(self, name: str, outputs: Any, record: dict[str, Deviation], when: str = "") -> None:
         self._send(Step("checking", name))
         record.update(self._problem.check(outputs))
-        changed = self._problem.restore_inputs()
-        if reason := _describe_damage(changed) if changed else explain_failures(record):
+        if reason := self._team.any_complaint(self._undo_damage() or explain_failures(record)):
             self._open[name].fail(Status.WRONG, when + reason)
             self._send(Checked(self._open[name]))  # on record at once, in case the next call dies
+
+    def _undo_damage(self) -> str | None:
+        changed = self._problem.restore_inputs()
+        return f"changed its inputs: {', '.join(changed)}" if changed else None
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -243,8 +284,9 @@ class Trial:
         except Exception as error:
             print(f"--- {name} failed")
             traceback.print_exc()
-            self._fail(name, *classify(error, self._entries[name], self._backend))
-        if not self._backend.is_usable():
+            failure = classify(error, self._entries[name], self._backend)
+            self._fail(name, *self._team.report(*failure))
+        if self._team.is_dissolved or not self._backend.is_usable():
             raise _DeviceLost
         try:
             self._close(name)
@@ -266,7 +308,3 @@ class Trial:
     def _send_apart(self, name: str) -> None:
         del self._open[name]
         self._send(Apart(name))
-
-
-def _describe_damage(changed: list[str]) -> str:
-    return f"changed its inputs: {', '.join(changed)}"

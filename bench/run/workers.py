@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from bench.run.nursery import run_nursery
 from bench.run.processes import CONTEXT, describe_exit, kill_group, start_server
@@ -30,6 +30,11 @@ class Stopped(BaseException):
     """The launch is ending; nothing is to blame."""
 
 
+class Receiver(Protocol):
+    def receive(self, timeout_s: float) -> Any:
+        """The next message; raises Stopped, WorkerDied, or TimeoutError with any rank to blame."""
+
+
 class Worker:
     def __init__(
         self, pid: int, messages: Connection, control: Connection, stop: Connection | None
@@ -39,7 +44,7 @@ class Worker:
 
     def has_news(self, timeout_s: float | None) -> bool:
         # The parent's word too, because the worker's own children can keep the pipe open.
-        return _wait([self._messages, self._control], self._stop, timeout_s)
+        return bool(wait_for([self._messages, self._control], self._stop, timeout_s))
 
     def receive(self, timeout_s: float | None) -> Any:
         """The next message; raises TimeoutError, WorkerDied or Stopped."""
@@ -53,7 +58,7 @@ class Worker:
                 return self._messages.recv()
         self._await_exit(EXIT_GRACE_S)
         if self.exit_code in (None, -signal.SIGTERM):
-            _wait([], self._stop, STOP_GRACE_S)
+            wait_for([], self._stop, STOP_GRACE_S)
         raise WorkerDied(describe_exit(self.exit_code))
 
     def kill(self) -> None:
@@ -125,11 +130,11 @@ class Workers:
             control.send(request)
             for pipe in pipes:
                 send_handle(control, pipe.fileno(), 0)
-            _wait([control], self._stop, None)
+            wait_for([control], self._stop, None)
             return int(control.recv())
         except (EOFError, OSError):
             self.close()
-            _wait([], self._stop, STOP_GRACE_S)
+            wait_for([], self._stop, STOP_GRACE_S)
             raise WorkerDied("no worker could be started") from None
 
     def _ready_nursery(self, log: Path) -> Connection:
@@ -161,7 +166,7 @@ class Workers:
 
     def _imports(self, control: Connection) -> bool:
         with suppress(EOFError, OSError):
-            return _wait([control], self._stop, IMPORT_LIMIT_S) and bool(control.recv())
+            return bool(wait_for([control], self._stop, IMPORT_LIMIT_S) and control.recv())
         return False
 
 
@@ -180,8 +185,9 @@ def start_worker(
         yield worker
 
 
-def _wait(pipes: Sequence[Connection], stop: Connection | None, timeout_s: float | None) -> bool:
+def wait_for(pipes: Sequence[Any], stop: Connection | None, timeout_s: float | None) -> list[Any]:
+    """Those that are readable. Raises Stopped if `stop` is."""
     ready = wait([*pipes, stop] if stop else pipes, timeout_s)
     if stop in ready:
         raise Stopped
-    return bool(ready)
+    return ready

@@ -1,6 +1,7 @@
-"""Compiles a full-size decode step for an H100, with no GPU, and prints what each kernel needs.
+"""Compiles full-size kernels for an H100, with no GPU, and prints their shared memory and PTX.
 
-Arguments: preset, dtype and rows. It is a program because the tests' own Triton only interprets.
+Arguments: `step PRESET DTYPE ROWS`, or `qknorm WORLD_SIZE`. It is a program because the tests' own
+Triton only interprets.
 """
 
 import json
@@ -12,11 +13,14 @@ from transformers import AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from bench.backends.torch.common import DTYPES
-from bench.kernels.decode import triton_ops, triton_parts
+from bench.kernels import processors, triton_overlap
+from bench.kernels.decode import triton_ops
 from bench.kernels.decode.forward import Forward
 from bench.kernels.decode.sampling import Sampling
 from bench.kernels.decode.state import State
 from bench.kernels.decode.weights import read_weights
+from bench.kernels.qknorm.exchange import Exchange
+from bench.kernels.qknorm.triton_norm import normalise
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
 
@@ -43,9 +47,6 @@ def compile_only(function, grid):
 
 
 def compile_step(preset, dtype, rows):
-    triton.runtime.driver.set_active(Hopper())
-    triton.JITFunction.__getitem__ = compile_only
-    triton_parts.processors = lambda device: 132
     overrides = ["workload=generation", f"model={preset}", "model.num_hidden_layers=1"]
     config = transformers_config(plan_points(overrides, multirun=False)[0].point.model)
     with torch.device("meta"):
@@ -62,6 +63,17 @@ def rotary_of(weights):
     return lambda like, positions: [like.new_empty(*positions.shape, weights.head_dim)] * 2
 
 
+def compile_qknorm(world_size):
+    q, k = (torch.zeros(64, width // int(world_size)).bfloat16() for width in (6144, 1024))
+    mailbox, counts = torch.zeros(2, 64, int(world_size), 2).long(), torch.zeros(64).int()
+    exchange = Exchange(0, mailbox, mailbox[0, 0, :, 0], counts, counts, 60.0)
+    normalise(q, k, q[0], k[0], 1e-6, exchange)
+
+
 if __name__ == "__main__":
-    compile_step(*sys.argv[1:])
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))
+    triton.runtime.driver.set_active(Hopper())
+    triton.JITFunction.__getitem__ = compile_only
+    processors.INTERPRETED_PROCESSORS = 132
+    triton_overlap.can_overlap = lambda device: True
+    {"step": compile_step, "qknorm": compile_qknorm}[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps([(k.name, k.metadata.shared, k.asm["ptx"]) for k in kernels.values()]))

@@ -150,7 +150,7 @@ def test_draws_follow_transformers_distribution(sampling):
 def test_kernels_compile_for_hopper_and_two_fit_a_processor(case, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper", *case.split()]
-    names, shared_bytes = zip(*json.loads(subprocess.check_output(command)), strict=True)
+    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper", "step", *case.split()]
+    names, shared_bytes, _ = zip(*json.loads(subprocess.check_output(command)), strict=True)
     assert set(names) >= {"_add_norm", "_project", "_expand", "_attend", "_summarise", "_choose"}
     assert max(shared_bytes) <= 113 * 1024

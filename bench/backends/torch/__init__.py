@@ -1,6 +1,8 @@
-"""PyTorch on one CUDA device or the CPU."""
+"""PyTorch on CUDA devices or the CPU, as one process or as ranks."""
 
+import gc
 from contextlib import AbstractContextManager
+from typing import Any
 
 from bench.core.backend import Backend
 from bench.core.errors import InputError
@@ -26,16 +28,44 @@ def start_driver(device_kind: str) -> None:
 
 
 def open_backend(hardware: HardwareConfig) -> Backend:
-    import torch
-
     from bench.backends.torch.cpu import CpuBackend
     from bench.backends.torch.cuda import CudaBackend
 
+    return CudaBackend() if _uses_gpu(hardware) else CpuBackend()
+
+
+def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
+    """Before `open_backend`, for a distributed workload. Returns the topology."""
+    from bench.backends.torch import ranks
+
+    return ranks.join(hardware, _uses_gpu(hardware))
+
+
+def count_progress() -> tuple[int, ...]:
+    """Asked from another thread, of a rank that seems to hang."""
+    from bench.backends.torch import ranks
+
+    return ranks.count_progress()
+
+
+def forget_job() -> None:
+    """Between the points that one rank serves."""
+    import torch
+
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _uses_gpu(hardware: HardwareConfig) -> bool:
+    import torch
+
     if hardware.device != "cpu" and torch.cuda.is_available():
-        return CudaBackend()
+        return True
     if hardware.device == "gpu":
+        advice = "multi_cpu" if hardware.name == "multi_gpu" else "cpu or hardware=auto"
         raise InputError(
             f"hardware={hardware.name}: torch {torch.__version__} finds no CUDA GPU; "
-            "use hardware=cpu or hardware=auto"
+            f"use hardware={advice}"
         )
-    return CpuBackend()
+    return False

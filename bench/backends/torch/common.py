@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
+from bench.backends.torch.ranks import company
 from bench.core.backend import Ceilings, Sample
 from bench.core.phases import record_phases
 
@@ -43,11 +45,18 @@ class TorchBackend(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def line_up(self) -> None:
+        """So that no rank's time includes its wait for another to begin."""
+        if company.seats[1:]:
+            dist.all_reduce(torch.zeros(1, device=self.torch_device))
+
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
         self.synchronize()
+        self.line_up()
         with record_phases(self.mark) as spans:
             start = self.mark()
             outputs = call()
+            company.calls_returned += 1
             self.synchronize()  # so that work left on other streams is counted
             end = self.mark()
         self.synchronize()

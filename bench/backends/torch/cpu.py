@@ -5,14 +5,17 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 import psutil
 import torch
 
 from bench.backends.torch.common import TorchBackend, framework_versions
-from bench.core.backend import Device
+from bench.backends.torch.ranks import company
+from bench.core.backend import Device, Sample
 from bench.core.phases import record_moments
 
 # The instructions without which PyTorch's 16-bit GEMMs are 5 to 100 times slower than fp32.
@@ -22,7 +25,7 @@ MOMENT_MARKER = "rlsweep::moment::"
 
 
 class CpuBackend(TorchBackend):
-    timer = "perf_counter"
+    timer = replay_timer = "perf_counter"
     torch_device = torch.device("cpu")
     largest_gemm = 4096
     copy_bytes = 256 * 2**20
@@ -44,6 +47,9 @@ class CpuBackend(TorchBackend):
 
     def synchronize(self) -> None:
         """CPU operators have finished when they return."""
+
+    def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:
+        return partial(self.time, call)  # a CPU has no graphs
 
     def has_fast_gemm(self, dtype: str) -> bool:
         features = torch.cpu.get_capabilities()
@@ -126,8 +132,11 @@ class LoadMonitor:
 
     @staticmethod
     def _others_cpu_s() -> float:
-        machine, own = psutil.cpu_times(), psutil.Process().cpu_times()
-        own_s = own.user + own.system + own.children_user + own.children_system
+        machine, own_s = psutil.cpu_times(), 0.0
+        for pid in (None, *(seat.pid for seat in company.neighbours)):
+            with suppress(psutil.NoSuchProcess):  # in another container of the same name
+                own = psutil.Process(pid).cpu_times()
+                own_s += own.user + own.system + own.children_user + own.children_system
         return machine.user + machine.nice + machine.system - own_s
 
 
@@ -135,6 +144,7 @@ def _limit_memory() -> None:
     """Makes an allocation past the free memory raise, before the kernel kills something."""
     if sys.platform == "linux":
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = psutil.Process().memory_info().data + psutil.virtual_memory().available
+        share = psutil.virtual_memory().available // (1 + len(company.neighbours))
+        limit = psutil.Process().memory_info().data + share
         if soft == resource.RLIM_INFINITY or limit < soft:
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -5,14 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pynvml
 import torch
 
 from bench.backends.torch.common import TorchBackend, framework_versions
+from bench.backends.torch.ranks import company
 from bench.core.backend import Device, Sample
 from bench.core.phases import record_moments
+from bench.core.result import SHARED_DEVICE
 
 THROTTLE_REASONS = (
     pynvml.nvmlClocksThrottleReasonSwPowerCap
@@ -22,10 +25,12 @@ THROTTLE_REASONS = (
     | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
 )
 POLL_INTERVAL_S = 0.1
+HEAD_START_CYCLES = 1_000_000  # the GPU idles while the host queues a replay and its events
 
 
 class CudaBackend(TorchBackend):
     timer = "cuda_events"
+    replay_timer = "cuda_graph"
     torch_device = torch.device("cuda")
     largest_gemm = 8192
     copy_bytes = 2**30
@@ -46,12 +51,30 @@ class CudaBackend(TorchBackend):
             "driver": pynvml.nvmlSystemGetDriverVersion(),
         }
         self.device = Device("gpu", properties.name, properties.total_memory, versions)
-        self._loader = threading.Thread(target=_load_cublas)
+        self.gpus = torch.cuda.device_count()
+        self._loader = threading.Thread(target=_load_cublas, args=[torch.cuda.current_device()])
         self._loader.start()
 
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
         self._loader.join()
         return super().time(call)
+
+    def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread uses CUDA meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            outputs = call()
+        return partial(self._time_replay, graph, outputs)
+
+    def _time_replay(self, graph: torch.cuda.CUDAGraph, outputs: Any) -> tuple[Sample, Any]:
+        self.synchronize()
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        self.line_up()
+        start = self.mark()
+        graph.replay()
+        end = self.mark()
+        self.synchronize()
+        return Sample(self.elapsed_ms(start, end), {}), outputs
 
     def mark(self) -> torch.Event:
         event = torch.Event(self.torch_device, enable_timing=True)  # lighter than torch.cuda's
@@ -103,11 +126,11 @@ class CudaBackend(TorchBackend):
         return NvmlMonitor(self._uuid)
 
 
-def _load_cublas() -> None:
+def _load_cublas(device: int) -> None:
     """Its first GEMMs take 0.2 s, which can pass while the inputs are made."""
     with suppress(RuntimeError):  # whatever needs a GEMM will say so
         for dtype in (torch.float32, torch.bfloat16):
-            matrix = torch.empty(64, 64, dtype=dtype, device="cuda")
+            matrix = torch.empty(64, 64, dtype=dtype, device=device)
             torch.mm(matrix, matrix.T)
 
 
@@ -128,7 +151,7 @@ class NvmlMonitor:
 
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
-        self._flags: set[str] = set()
+        self._flags = {SHARED_DEVICE} if company.shares_gpus else set()
         self._next_poll_s = 0.0
 
     def poll(self) -> None:
@@ -139,7 +162,8 @@ class NvmlMonitor:
             if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLE_REASONS:
                 self._flags.add("throttled")
             # Counted, because in a container NVML's process ids are not ours.
-            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            if len(processes) > 1 + len(company.neighbours):
                 self._flags.add("other_processes")
         except pynvml.NVMLError:  # MIG slices and some virtual GPUs do not answer
             self._flags.add("unmonitored")

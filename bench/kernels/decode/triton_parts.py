@@ -1,20 +1,12 @@
 """Work that is split to fill the GPU. The next kernel sums the parts, in a fixed order."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 
+from bench.kernels.processors import processors
+
 PROGRAMS_PER_PROCESSOR = 2
-INTERPRETED_PROCESSORS = 8
-
-
-@cache
-def processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return INTERPRETED_PROCESSORS
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def count_parts(programs: int, most: int, device: torch.device) -> int:

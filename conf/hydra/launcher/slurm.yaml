@@ -2,6 +2,7 @@
 defaults:
   - submitit_slurm
 
+nodes: ${hardware.nnodes}
 gpus_per_node: ${hardware.slurm.gpus}
 cpus_per_task: ${hardware.slurm.cpus}
 mem_gb: ${hardware.slurm.memory_gib}

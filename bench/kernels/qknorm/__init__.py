@@ -1,0 +1,1 @@
+"""RMSNorm of queries and keys whose width is split across ranks."""

@@ -1,0 +1,32 @@
+"""The buffers through which ranks send each other their sums."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Exchange:
+    rank: int
+    mailbox: Tensor  # int64 [2, max_tokens, world_size, 2]: by parity, row, sender, and q or k
+    addresses: Tensor  # int64 [world_size]: of each rank's mailbox
+    calls: Tensor  # int32 [max_tokens]: how many have included each row
+    late: Tensor  # int32 [1]: one more than a rank that did not send in time, or 0
+    timeout_s: float
+
+
+def connect(group: Any, max_tokens: int, timeout_s: float) -> Exchange:
+    device = torch.device("cuda", torch.cuda.current_device())
+    shape = (2, max_tokens, dist.get_world_size(group), 2)
+    mailbox = symmetric.empty(shape, dtype=torch.int64, device=device).zero_()
+    torch.cuda.synchronize()  # before the rendezvous, after which a peer may write
+    handle = symmetric.rendezvous(mailbox, group)
+    dist.barrier(group)
+    with device:
+        addresses = torch.tensor(handle.buffer_ptrs, dtype=torch.int64)
+        calls, late = (torch.zeros(size, dtype=torch.int32) for size in (max_tokens, 1))
+    return Exchange(handle.rank, mailbox, addresses, calls, late, timeout_s)

@@ -1,0 +1,66 @@
+"""One node's torchrun agent, in a worker so that it cannot outlive the launcher."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.run.ranks.wire import SECRET_VARIABLE, Address
+from bench.run.workers import Send, Worker, WorkerDied, Workers
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Order:
+    """The same for every node."""
+
+    nnodes: int
+    ranks_per_node: int
+    launcher: Address  # where the ranks report
+    port: int  # of torchrun's store, on the same host
+    environment: Mapping[str, str]  # beyond the node's own
+    log: Path
+
+
+@contextmanager
+def start_torchrun(order: Order, node_rank: int, secret: str) -> Iterator[Worker]:
+    """Its only news is that it has ended. Needs `start_server`."""
+    host, port = order.launcher
+    log = reachable(order.log)
+    command = [
+        sys.executable, "-m", "torch.distributed.run",
+        f"--nnodes={order.nnodes}", f"--node-rank={node_rank}",
+        f"--nproc-per-node={order.ranks_per_node}", f"--log-dir={os.devnull}",
+        "--rdzv-backend=static", f"--master-addr={host}", f"--master-port={order.port}",
+        "--module", "bench.run.ranks.rank", host, str(port), str(log),
+    ]  # fmt: skip
+    cores = len(os.sched_getaffinity(0))
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // order.ranks_per_node))}
+    if host == LOOPBACK:
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    environment = {**defaults, **os.environ, **order.environment, **imports}
+    workers = Workers(None, environment | {SECRET_VARIABLE: secret})
+    with closing(workers), workers.start(log, _run, command) as agent:
+        yield agent
+
+
+def explain_end(agent: Worker) -> str:
+    """Once it has news."""
+    try:
+        return f"torchrun exited with code {agent.receive(None)}"
+    except WorkerDied as death:
+        return f"torchrun ended: {death}"
+
+
+def reachable(log: Path) -> Path:
+    """A node that does not share the launch's folder prints what it would log."""
+    return log if log.exists() else Path("/dev/stderr")
+
+
+def _run(send: Send, command: list[str]) -> None:
+    send(subprocess.run(command, stdin=subprocess.DEVNULL).returncode)

@@ -1,0 +1,12 @@
+name: minimax_m2
+repo: MiniMaxAI/MiniMax-M2
+model_type: minimax_m2
+hidden_size: 3072
+vocab_size: 200064
+num_hidden_layers: 62
+num_attention_heads: 48
+num_key_value_heads: 8
+head_dim: 128
+intermediate_size: 1536
+max_position_embeddings: 196608
+tie_word_embeddings: false

@@ -1,0 +1,41 @@
+# @package _global_
+defaults:
+  - _self_
+  - /model: minimax_m2
+
+batch_size: ${if_tiny:16,1024}  # tokens
+dtype: bf16
+seed: 0
+
+workload:
+  _target_: bench.workloads.tp_qknorm.TpQkNorm
+  name: tp_qknorm
+  backend: bench.backends.torch
+  baseline: three_step
+  axes: [batch_size, dtype, seed]
+
+  eps: 1.0e-6
+  layers: 8                     # in one graph, each with its own buffers; times are for one
+
+  time_unit: us
+  tables:
+    - [gb_per_s, tokens_per_s, occupancy]
+
+  implementations:
+    three_step:
+      _target_: bench.workloads.tp_qknorm.implementations.three_step.ThreeStep
+    three_step_compiled:
+      _target_: bench.workloads.tp_qknorm.implementations.three_step.ThreeStep
+      compiled: true
+    sglang_three_step: &sglang
+      _target_: bench.workloads.tp_qknorm.implementations.sglang_three_step.SglangThreeStep
+      requires: [sglang>=0.5.23]
+      install: python -m venv .venv-sglang && .venv-sglang/bin/pip install '.[sglang]'
+      device: gpu
+    sglang_fused:
+      <<: *sglang
+      _target_: bench.workloads.tp_qknorm.implementations.sglang_fused.SglangFused
+    fused:
+      _target_: bench.workloads.tp_qknorm.implementations.fused.Fused
+      requires: [triton>=3.6]
+      device: gpu
