@@ -12,7 +12,7 @@ import triton.language as tl
 @triton.jit
 def add_peers(
     q_sums: tl.tensor, k_sums: tl.tensor, rows: tl.tensor, tokens: int, Addresses: tl.tensor,
-    Mailbox: tl.tensor, Calls: tl.tensor, Late: tl.tensor, rank: int, capacity: int,
+    Calls: tl.tensor, Late: tl.tensor, rank: int, capacity: int,
     timeout_ns: int, WORLD: tl.constexpr, LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Each thread has one lane of one row, and handles one sum of one peer."""
@@ -22,9 +22,11 @@ def add_peers(
     calls = tl.load(Calls + rows, rows < tokens, other=0) + 1
     slots = ((calls & 1).to(tl.int64) * capacity + rows)[:, None] * (2 * WORLD)
     own = tl.where(is_k == 1, k_sums[:, None], q_sums[:, None])
-    theirs = tl.load(Addresses + peers, peers < WORLD, other=0).to(tl.pointer_type(tl.int64))
+    # Loaded by every lane, which keeps the compiler from redoing what follows in other layouts.
+    theirs = tl.load(Addresses + peers, active, other=0).to(tl.pointer_type(tl.int64))
+    ours = tl.load(Addresses + rank + 0 * peers, active, other=0).to(tl.pointer_type(tl.int64))
     post(theirs + slots + 2 * rank + is_k, own, calls[:, None], active)
-    sums = collect(Mailbox + slots + lanes, calls[:, None], active, Late, peers + 1, timeout_ns)
+    sums = collect(ours + slots + lanes, calls[:, None], active, Late, peers + 1, timeout_ns)
     tl.debug_barrier()  # all warps have read the counts that one of them now writes
     tl.store(Calls + rows, calls, rows < tokens)
     # Every rank adds the same numbers in the same order, and so gets the same bits.
@@ -86,6 +88,6 @@ def collect(
         mov.b32 $0, sum;
         }""",
         "=r,l,r,r,l,r,l",
-        [Words, calls, active.to(tl.int32), Late, blame, timeout_ns.to(tl.int64)],
+        [Words, calls, active.to(tl.int32), Late.to(tl.int64), blame, timeout_ns.to(tl.int64)],
         dtype=tl.int32, is_pure=False, pack=1,
     ).to(tl.float32, bitcast=True)  # fmt: skip

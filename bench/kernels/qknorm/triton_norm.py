@@ -36,10 +36,10 @@ def normalise(
     blocks = triton.next_power_of_2(q_width), triton.next_power_of_2(k_width)
     rows, warps = tiling_for(sum(blocks), exchange is not None)
     programs, world_size, options = triton.cdiv(tokens, rows), 1, {}
-    peers: tuple[object, ...] = (None, None, None, None, 0, 0, 0)
+    peers: tuple[object, ...] = (None, None, None, 0, 0, 0)
     if exchange:
         _, capacity, world_size, _ = exchange.mailbox.shape
-        buffers = (exchange.addresses, exchange.mailbox, exchange.calls, exchange.late)
+        buffers = (exchange.addresses, exchange.calls, exchange.late)
         peers = (*buffers, exchange.rank, capacity, int(1e9 * exchange.timeout_s))
         # A program that waits for a peer's must not keep that one's counterpart from starting.
         resident = processors(device) * PROCESSOR_REGISTERS // (32 * warps * REGISTERS)
@@ -56,15 +56,13 @@ def normalise(
 @triton.jit(do_not_specialize=["tokens", "rank", "capacity", "timeout_ns"])
 def _qk_norm(
     Q: tl.tensor, K: tl.tensor, QWeight: tl.tensor, KWeight: tl.tensor, q_stride: int,
-    k_stride: int, tokens: int, eps: float, Addresses: tl.tensor, Mailbox: tl.tensor,
+    k_stride: int, tokens: int, eps: float, Addresses: tl.tensor,
     Calls: tl.tensor, Late: tl.tensor, rank: int, capacity: int, timeout_ns: int,
     WORLD: tl.constexpr, Q_WIDTH: tl.constexpr, K_WIDTH: tl.constexpr, Q_BLOCK: tl.constexpr,
     K_BLOCK: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(OVERLAP)
     q_columns, k_columns = tl.arange(0, Q_BLOCK)[None, :], tl.arange(0, K_BLOCK)[None, :]
-    q_weight = tl.load(QWeight + q_columns, q_columns < Q_WIDTH)
-    k_weight = tl.load(KWeight + k_columns, k_columns < K_WIDTH)
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)
         far, present = rows.to(tl.int64)[:, None], (rows < tokens)[:, None]
@@ -75,10 +73,13 @@ def _qk_norm(
         q_sums, k_sums = tl.sum(q * q, 1), tl.sum(k * k, 1)
         if WORLD > 1:
             q_sums, k_sums = add_peers(
-                q_sums, k_sums, rows, tokens, Addresses, Mailbox, Calls, Late, rank, capacity,
+                q_sums, k_sums, rows, tokens, Addresses, Calls, Late, rank, capacity,
                 timeout_ns, WORLD, LANES,
             )  # fmt: skip
         q *= tl.rsqrt(q_sums / (Q_WIDTH * WORLD) + eps)[:, None]
         k *= tl.rsqrt(k_sums / (K_WIDTH * WORLD) + eps)[:, None]
+        # From the cache, and only now: held meanwhile, they would halve the rows in flight.
+        q_weight = tl.load(QWeight + q_columns, q_inside)
+        k_weight = tl.load(KWeight + k_columns, k_inside)
         tl.store(q_places, q * q_weight, q_inside)
         tl.store(k_places, k * k_weight, k_inside)
