@@ -20,8 +20,33 @@ def overlap_options(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
+def admit_next_kernel(OVERLAP: tl.constexpr) -> None:
+    """Sooner than `await_earlier_kernels` would."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def await_earlier_kernels(OVERLAP: tl.constexpr) -> None:
     """Before this, a program may neither write, nor read what they write."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(Starts: tl.tensor, counts: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Asks for `counts` values from each start on to be brought into L2. It is only a hint."""
+    if OVERLAP:
+        addresses = Starts.to(tl.int64)
+        sizes = counts * (Starts.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred wanted;
+            setp.gt.s32 wanted, $2, 0;
+            @wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+            mov.b32 $0, 0;
+            }""",
+            "=r,l,r", [addresses, tl.where(addresses % 16 == 0, sizes, 0)],
+            dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

@@ -72,6 +72,13 @@ def test_expand(noise, gated, biased):
     assert_near(triton_ops.expand(*arguments), torch_ops.expand(*in_fp32(*arguments)), x.dtype)
 
 
+@pytest.mark.parametrize("rows", [3, 20, 65])
+def test_the_head_is_not_activated(noise, rows):
+    arguments = (noise(rows, 300), linear(noise, 100, 300, biased=False))
+    expected = torch_ops.linear(*in_fp32(*arguments))
+    assert_near(triton_ops.linear(*arguments), expected, arguments[0].dtype)
+
+
 @pytest.mark.parametrize("centred", [False, True])
 @pytest.mark.parametrize("parts", [0, 1, 3])
 def test_add_norm(noise, centred, parts):

@@ -59,7 +59,7 @@ def plain_post(Words, sums, calls, active):
 
 
 @triton.jit
-def plain_collect(Words, calls, active, Late, blame, timeout_ns):
+def plain_collect(Words, calls, active, Late, blame, timeout_ms):
     word = tl.load(Words, active, other=0)
     sums = word.to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(active & (word >> 32 != calls), float("nan"), sums)
@@ -86,7 +86,7 @@ def test_one_rank_works_in_place_and_leaves_v_alone(shape, dtype, tolerance):
     assert_close(projected.float(), expected, rtol=tolerance, atol=1e-5)
 
 
-@pytest.mark.parametrize(("world_size", "rank"), [(2, 0), (3, 2), (8, 5), (32, 1)])
+@pytest.mark.parametrize(("world_size", "rank"), [(2, 0), (3, 2), (8, 5), (16, 1)])
 def test_a_rank_reads_its_peers_sums_and_sends_its_own(world_size, rank):
     """Calls differ in their tokens, so rows differ in which slot is next."""
     norms, calls = ranks(world_size, 150), torch.zeros(150, device=DEVICE).long()

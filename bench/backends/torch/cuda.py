@@ -129,6 +129,8 @@ class CudaBackend(TorchBackend):
 def _load_cublas(device: int) -> None:
     """Its first GEMMs take 0.2 s, which can pass while the inputs are made."""
     with suppress(RuntimeError):  # whatever needs a GEMM will say so
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize()  # gives this thread the context, or cuBLAS would warn
         for dtype in (torch.float32, torch.bfloat16):
             matrix = torch.empty(64, 64, dtype=dtype, device=device)
             torch.mm(matrix, matrix.T)

@@ -44,9 +44,9 @@ class Forward:
         last, count = [], max(1, PREFILL_TOKENS // width)
         for rows in (slice(first, first + count) for first in range(0, len(prompts), count)):
             hidden = self._embed(prompts[rows], positions)
-            hidden = self._layers(hidden.flatten(0, 1), partial(self._attend_prompts, rows, width))
-            starts = torch.arange(0, len(hidden), width, device=prompts.device)
-            last.append(hidden[starts + lengths[rows] - 1])
+            ends = torch.arange(len(hidden), device=prompts.device) * width + lengths[rows] - 1
+            attend = partial(self._attend_prompts, rows, width)
+            last.append(self._layers(hidden.flatten(0, 1), attend, ends))
         self.state.positions.copy_(lengths - 1)
         self.state.steps.zero_()
         return self._draw(torch.cat(last), sampling)
@@ -64,13 +64,17 @@ class Forward:
             hidden += F.embedding(positions, self.weights.learned_positions)
         return hidden
 
-    def _layers(self, residual: Tensor, attend: Attention) -> Tensor:
+    def _layers(self, residual: Tensor, attend: Attention, wanted: Tensor | None = None) -> Tensor:
+        """The last hidden states, of the `wanted` tokens or of all."""
         ops, first_norm = self.ops, self.weights.first_norm
         hidden: Tensor = ops.add_norm(residual, None, first_norm) if first_norm else residual
         for layer, cache in zip(self.weights.layers, self.state.caches, strict=True):
-            parts = ops.project(attend(hidden, layer, cache), layer.out)
+            hidden = attend(hidden, layer, cache)
+            if wanted is not None and cache is self.state.caches[-1]:  # nothing reads the others
+                residual, hidden = residual[wanted], hidden[wanted]
+            parts = ops.project(hidden, layer.out)
             residual, hidden = self._add(residual, parts, layer.norms[0])
-            parts = ops.project(ops.expand(hidden, layer.up, layer.gate), layer.down)
+            parts = ops.contract(ops.expand(hidden, layer.up, layer.gate), layer.down)
             residual, hidden = self._add(residual, parts, layer.norms[1])
         return hidden
 
@@ -88,7 +92,8 @@ class Forward:
         q, k, v = (F.linear(hidden, *linear).view(shape).transpose(1, 2) for linear in layer.qkv)
         rotation = None if self.state.rotation is None else self.state.rotation[:, :width]
         q, k = torch_ops.position(q, k, layer, rotation)
-        cache.keys[rows, :, :width], cache.values[rows, :, :width] = k, v
+        for cached, new in zip(cache, (k, v), strict=True):
+            _as_words(cached[rows, :, :width]).copy_(_as_words(new))
         grouped = self.weights.heads != self.weights.kv_heads
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
         return out.transpose(1, 2).reshape(len(hidden), -1).contiguous()
@@ -101,6 +106,11 @@ class Forward:
     def _draw(self, hidden: Tensor, sampling: Sampling) -> Tensor:
         if self.weights.project_out:
             hidden = F.linear(hidden, *self.weights.project_out)
-        logits = F.linear(hidden, *self.weights.head)
+        logits: Tensor = self.ops.linear(hidden, self.weights.head)
         self.ops.draw(logits, self.state, sampling)
         return logits
+
+
+def _as_words(heads: Tensor) -> Tensor:
+    """PyTorch's strided copy moves one element a thread, so wider ones make it faster."""
+    return heads.view(torch.int64) if heads.shape[-1] * heads.itemsize % 8 == 0 else heads

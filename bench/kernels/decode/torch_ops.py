@@ -27,6 +27,15 @@ def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
     return torch._addmm_activation(up.bias, x, up.weight.T)  # ReLU in cuBLAS's epilogue
 
 
+def contract(x: Tensor, down: Linear) -> Tensor:
+    """The MLP's second half, in parts."""
+    return project(x, down)
+
+
+def linear(x: Tensor, head: Linear) -> Tensor:
+    return F.linear(x, *head)
+
+
 def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
     """Adds to `residual` in place, and returns its norm."""
     if parts is not None:

@@ -14,11 +14,18 @@ from torch import Tensor
 from bench.kernels.decode.state import Cache, State
 from bench.kernels.decode.triton_parts import count_parts, sum_parts
 from bench.kernels.decode.weights import Layer
+from bench.kernels.triton_overlap import (
+    admit_next_kernel,
+    await_earlier_kernels,
+    overlap_options,
+    prefetch,
+)
 
 STAGE_BYTES = 16 * 1024  # of keys, and as much of values
 MAX_BLOCK_KEYS = 64
 MAX_SPLITS = 32
 STAGES = 3
+PREFETCH_KEYS = 128  # by each split; unsplit attention leaves no bandwidth to prefetch with
 
 
 def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
@@ -40,11 +47,15 @@ def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
         parts, q_gain, k_gain, state.rotation, *cache, state.positions, out, means, log_masses,
         layer.qk_norms[0].eps if layer.qk_norms else 0.0, math.log2(math.e) / math.sqrt(head_dim),
         parts.stride(0), capacity, len(parts), heads, kv_heads, head_dim,
-        block_group, block_keys, block_d, num_stages=STAGES,
+        PREFETCH_KEYS * (splits > 1), block_group, block_keys, block_d, num_stages=STAGES,
+        **overlap_options(parts.device),
     )  # fmt: skip
     if splits > 1:
         block_splits = triton.next_power_of_2(splits)
-        _merge[(rows * heads,)](means, log_masses, out, splits, head_dim, block_splits, block_d)
+        _merge[(rows * heads,)](
+            means, log_masses, out, splits, head_dim, block_splits, block_d,
+            num_warps=2 if splits <= 8 else 4, **overlap_options(parts.device),
+        )  # fmt: skip
     return out
 
 
@@ -75,9 +86,11 @@ def _attend(
     Values: tl.tensor, Positions: tl.tensor, Out: tl.tensor, Means: tl.tensor,
     LogMasses: tl.tensor, eps: float, scale: float, part_stride: int, capacity: int,
     PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_D: tl.constexpr,
+    PREFETCHED: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    # Read before the wait: it was written before the step's first kernel, which overlaps nothing.
     splits, position = tl.num_programs(2), tl.load(Positions + row).to(tl.int32)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_D)
@@ -88,15 +101,30 @@ def _attend(
     Keys += first_key
     Values += first_key
     dtype = Keys.dtype.element_ty
+    span = tl.cdiv(tl.cdiv(position, splits), BLOCK_KEYS) * BLOCK_KEYS
+    if PREFETCHED:
+        lanes = tl.arange(0, 128)  # one for each thread, of which the first asks
+        count = tl.minimum(tl.minimum(span, PREFETCHED), position - split * span) * D
+        prefetch(Keys + split * span * D, tl.where(lanes == 0, count, 0), OVERLAP)
+        prefetch(Values + split * span * D, tl.where(lanes == 0, count, 0), OVERLAP)
+    await_earlier_kernels(OVERLAP)
+
     q = _positioned(
         Qkv + heads[:, None] * D, dims[None, :], in_group, QGain, Rotation, position, capacity,
         eps, part_stride, PARTS, D,
     ).to(dtype)  # fmt: skip
+    is_last = split == splits - 1  # it has the fewest keys, so the new token is its too
+    is_new = dims < tl.where(is_last, D, 0)
+    new_key = _positioned(
+        Qkv + (HEADS + kv_head) * D, dims, is_new, KGain, Rotation, position, capacity,
+        eps, part_stride, PARTS, D,
+    ).to(dtype)  # fmt: skip
+    value_places = Qkv + (HEADS + KV_HEADS + kv_head) * D + dims
+    new_value = sum_parts(value_places, is_new, part_stride, PARTS).to(dtype)
 
     peak = tl.full((BLOCK_GROUP,), float("-inf"), tl.float32)  # scores are in powers of two
     mass = tl.zeros((BLOCK_GROUP,), tl.float32)
     total = tl.zeros((BLOCK_GROUP, BLOCK_D), tl.float32)
-    span = tl.cdiv(tl.cdiv(position, splits), BLOCK_KEYS) * BLOCK_KEYS
     for start in range(split * span, tl.minimum((split + 1) * span, position), BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         places = keys[:, None] * D + dims[None, :]
@@ -112,13 +140,7 @@ def _attend(
         total = tl.dot(weights.to(dtype), v, total * decay[:, None], input_precision="ieee")
         peak, mass = higher, mass * decay + tl.sum(weights, 1)
 
-    if split == splits - 1:  # it has the fewest keys, so the new token is its too
-        new_key = _positioned(
-            Qkv + (HEADS + kv_head) * D, dims, in_head, KGain, Rotation, position, capacity,
-            eps, part_stride, PARTS, D,
-        ).to(dtype)  # fmt: skip
-        value_places = Qkv + (HEADS + KV_HEADS + kv_head) * D + dims
-        new_value = sum_parts(value_places, in_head, part_stride, PARTS).to(dtype)
+    if is_last:
         tl.store(Keys + position * D + dims, new_key, in_head)
         tl.store(Values + position * D + dims, new_value, in_head)
         score = tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
@@ -140,8 +162,10 @@ def _attend(
 @triton.jit
 def _merge(
     Means: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, splits: int, D: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    admit_next_kernel(OVERLAP)  # which can then prefetch beside the attention
+    await_earlier_kernels(OVERLAP)
     head, each, dims = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
     slots, inside = head * splits + each, (each < splits)[:, None] & (dims < D)[None, :]
     log_masses = tl.load(LogMasses + slots, each < splits, other=float("-inf"))

@@ -8,15 +8,39 @@ from torch import Tensor
 from bench.kernels.decode import torch_ops
 from bench.kernels.decode.triton_parts import count_parts
 from bench.kernels.decode.weights import Linear
+from bench.kernels.processors import processors
+from bench.kernels.triton_overlap import await_earlier_kernels, overlap_options, prefetch
 
 MAX_ROWS = 64  # more go to cuBLAS
 MAX_PARTS = 8
 BLOCK_N = 64  # the weights are the left operand, of which Hopper's MMA takes 64 rows
 STAGE_BYTES = 16 * 1024  # of weights, in each stage of the pipeline
+PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
 
 
 def project(x: Tensor, *linears: Linear) -> Tensor:
     """Up to three matrices in one launch, so that q, k and v need no fused copy."""
+    return _in_parts(x, linears, PREFETCH_VALUES)
+
+
+def contract(x: Tensor, down: Linear) -> Tensor:
+    """It waits beside `expand`, which leaves no bandwidth to prefetch with."""
+    return _in_parts(x, (down,), 0)
+
+
+def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
+    if len(x) > MAX_ROWS:
+        return torch_ops.expand(x, up, gate)
+    return _whole(x, up, gate, activated=True)
+
+
+def linear(x: Tensor, head: Linear) -> Tensor:
+    if len(x) > MAX_ROWS or head.weight.numel() >= 2**31:
+        return torch_ops.linear(x, head)
+    return _whole(x, head, None, activated=False)
+
+
+def _in_parts(x: Tensor, linears: tuple[Linear, ...], prefetched: int) -> Tensor:
     rows, depth = x.shape
     if rows > MAX_ROWS:
         return torch_ops.project(x, *linears)
@@ -29,21 +53,23 @@ def project(x: Tensor, *linears: Linear) -> Tensor:
     first, second, third = (*linears, *linears, *linears)[:3]
     _project[tiles, len(parts)](
         x, *first, *second, *third, parts, rows, *(*widths, 0, 0)[:3], depth, span,
-        _block_m(rows), BLOCK_N, block_k, num_stages=_stages(rows),
+        min(prefetched, span * block_k), _block_m(rows), BLOCK_N, block_k,
+        num_stages=_stages(rows), **overlap_options(x.device),
     )  # fmt: skip
     return parts
 
 
-def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
-    rows, depth = x.shape
-    if rows > MAX_ROWS:
-        return torch_ops.expand(x, up, gate)
-    width = len(up.weight)
+def _whole(x: Tensor, up: Linear, gate: Linear | None, activated: bool) -> Tensor:
+    (rows, depth), width = x.shape, len(up.weight)
     block_k = STAGE_BYTES // (BLOCK_N * x.itemsize * (2 if gate else 1))
+    # Halved tiles even out a GPU that whole ones barely fill; with more rows, x would cost more.
+    is_halved = rows <= 16 and width < 2 * BLOCK_N * processors(x.device)
+    block_n = BLOCK_N // (1 + is_halved)
     out = x.new_empty(rows, width)
-    _expand[(triton.cdiv(width, BLOCK_N),)](
-        x, *up, *(gate or (None, None)), out, rows, width, depth,
-        _block_m(rows), BLOCK_N, block_k, num_stages=_stages(rows),
+    _expand[(triton.cdiv(width, block_n),)](
+        x, *up, *(gate or (None, None)), out, rows, width, depth, activated,
+        _block_m(rows), block_n, block_k,
+        num_warps=block_n // 16, num_stages=_stages(rows), **overlap_options(x.device),
     )  # fmt: skip
     return out
 
@@ -70,7 +96,8 @@ def _project(
     X: tl.tensor, W0: tl.tensor, B0: tl.tensor, W1: tl.tensor, B1: tl.tensor, W2: tl.tensor,
     B2: tl.tensor, Parts: tl.tensor, M: int,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PREFETCHED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, part = tl.program_id(0), tl.program_id(1)
     TILES0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
@@ -86,14 +113,24 @@ def _project(
             bias = B2
 
     rows, columns = tl.arange(0, BLOCK_M), (tile - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N)
+    if PREFETCHED:
+        # A lane for each thread, or two threads would ask for the same row.
+        lanes, first = tl.arange(0, 2 * BLOCK_N), part * SPAN * BLOCK_K
+        wanted = (tile - first_tile) * BLOCK_N + lanes
+        counts = tl.where(
+            (lanes < BLOCK_N) & (wanted < width), tl.minimum(PREFETCHED, K - first), 0
+        )
+        prefetch(weight + wanted * K + first, counts, OVERLAP)
+    if B0 is not None:
+        biases = tl.load(bias + columns, columns < tl.where(part == 0, width, 0), other=0.0)
+    await_earlier_kernels(OVERLAP)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for block in range(SPAN):
         inner = (part * SPAN + block) * BLOCK_K + tl.arange(0, BLOCK_K)
         w, x = _load_block(weight, columns, width, inner, K), _load_block(X, rows, M, inner, K)
         total = tl.dot(w, tl.trans(x), total, input_precision="ieee")
     if B0 is not None:
-        biased = tl.where(part == 0, width, 0)
-        total += tl.load(bias + columns, columns < biased, other=0.0)[:, None]
+        total += biases[:, None]
     places = (part * M + rows[None, :]) * (N0 + N1 + N2) + offset + columns[:, None]
     tl.store(Parts + places, total, (columns < width)[:, None] & (rows < M)[None, :])
 
@@ -101,9 +138,10 @@ def _project(
 @triton.jit(do_not_specialize=["M"])
 def _expand(
     X: tl.tensor, Up: tl.tensor, UpBias: tl.tensor, Gate: tl.tensor, GateBias: tl.tensor,
-    Out: tl.tensor, M: int, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    Out: tl.tensor, M: int, N: tl.constexpr, K: tl.constexpr, ACTIVATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(OVERLAP)
     rows, columns = tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     gate = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -119,7 +157,7 @@ def _expand(
         gate += tl.load(GateBias + columns, columns < N, other=0.0)[:, None]
     if Gate is not None:
         up *= gate * tl.sigmoid(gate)
-    else:
+    elif ACTIVATED:
         up = tl.maximum(up, 0.0)
     inside = (columns < N)[:, None] & (rows < M)[None, :]
     tl.store(Out + rows[None, :] * N + columns[:, None], up, inside)

@@ -2,7 +2,7 @@
 
 from bench.kernels.decode.triton_attention import attend
 from bench.kernels.decode.triton_draw import draw
-from bench.kernels.decode.triton_linear import expand, project
+from bench.kernels.decode.triton_linear import contract, expand, linear, project
 from bench.kernels.decode.triton_norm import add_norm
 
-__all__ = ["add_norm", "attend", "draw", "expand", "project"]
+__all__ = ["add_norm", "attend", "contract", "draw", "expand", "linear", "project"]

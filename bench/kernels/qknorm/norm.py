@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-MAX_WORLD_SIZE = 32
+MAX_WORLD_SIZE = 16  # a warp has a thread for each of their sums
+MAX_TIMEOUT_S = 86400
 MAX_WIDTH = 2**15  # of q and k together on one rank: a row stays in registers
 
 
@@ -24,8 +25,10 @@ class FusedQKNorm:
         world_size = 1 if group is None else dist.get_world_size(group)
         if max_tokens < 1:
             raise ValueError(f"max_tokens={max_tokens}: must be at least 1")
-        if not 0 <= eps < math.inf or not 0 < timeout_s < 1e9:
-            raise ValueError(f"eps={eps}, timeout_s={timeout_s}: must be positive and finite")
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"eps={eps}: must be finite, and at least 0")
+        if not 0 < timeout_s <= MAX_TIMEOUT_S:
+            raise ValueError(f"timeout_s={timeout_s}: must be above 0 and at most {MAX_TIMEOUT_S}")
         if world_size > MAX_WORLD_SIZE:
             raise ValueError(f"group: has {world_size} ranks, and at most {MAX_WORLD_SIZE} fit")
         from bench.kernels.qknorm import exchange, triton_norm  # PyTorch's CPU builds lack Triton

@@ -11,30 +11,28 @@ import triton.language as tl
 
 @triton.jit
 def add_peers(
-    q_sums: tl.tensor, k_sums: tl.tensor, rows: tl.tensor, tokens: int, Addresses: tl.tensor,
-    Calls: tl.tensor, Late: tl.tensor, rank: int, capacity: int,
-    timeout_ns: int, WORLD: tl.constexpr, LANES: tl.constexpr,
+    q_sum: tl.tensor, k_sum: tl.tensor, row: tl.tensor, Addresses: tl.tensor, Calls: tl.tensor,
+    Late: tl.tensor, rank: int, capacity: int, timeout_ms: int, WORLD: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Each thread has one lane of one row, and handles one sum of one peer."""
-    lanes = tl.arange(0, LANES)[None, :]
-    peers, is_k = lanes // 2, lanes % 2
-    active = (rows < tokens)[:, None] & (peers < WORLD)
-    calls = tl.load(Calls + rows, rows < tokens, other=0) + 1
-    slots = ((calls & 1).to(tl.int64) * capacity + rows)[:, None] * (2 * WORLD)
-    own = tl.where(is_k == 1, k_sums[:, None], q_sums[:, None])
-    # Loaded by every lane, which keeps the compiler from redoing what follows in other layouts.
+    """A thread handles one sum of one peer, or none."""
+    lanes = tl.arange(0, THREADS)
+    peers, is_k, active = lanes // 2, lanes % 2, lanes < 2 * WORLD
+    call = tl.load(Calls + row) + 1
+    slot = ((call & 1).to(tl.int64) * capacity + row) * (2 * WORLD)
     theirs = tl.load(Addresses + peers, active, other=0).to(tl.pointer_type(tl.int64))
-    ours = tl.load(Addresses + rank + 0 * peers, active, other=0).to(tl.pointer_type(tl.int64))
-    post(theirs + slots + 2 * rank + is_k, own, calls[:, None], active)
-    sums = collect(ours + slots + lanes, calls[:, None], active, Late, peers + 1, timeout_ns)
-    tl.debug_barrier()  # all warps have read the counts that one of them now writes
-    tl.store(Calls + rows, calls, rows < tokens)
+    ours = tl.load(Addresses + rank).to(tl.pointer_type(tl.int64))
+    post(theirs + slot + 2 * rank + is_k, tl.where(is_k == 1, k_sum, q_sum), call, active)
+    sums = collect(ours + slot + lanes, call, active, Late, peers + 1, timeout_ms)
     # Every rank adds the same numbers in the same order, and so gets the same bits.
-    return tl.sum(tl.where(is_k == 0, sums, 0.0), 1), tl.sum(tl.where(is_k == 1, sums, 0.0), 1)
+    totals = tl.sum(tl.where(is_k == 0, sums, 0.0)), tl.sum(tl.where(is_k == 1, sums, 0.0))
+    tl.debug_barrier()  # all warps have read the count that one of them now writes
+    tl.store(Calls + row, call)
+    return totals
 
 
 @triton.jit
-def post(Words: tl.tensor, sums: tl.tensor, calls: tl.tensor, active: tl.tensor) -> None:
+def post(Words: tl.tensor, sums: tl.tensor, call: tl.tensor, active: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         """{
         .reg .pred active;
@@ -45,17 +43,18 @@ def post(Words: tl.tensor, sums: tl.tensor, calls: tl.tensor, active: tl.tensor)
         mov.b32 $0, 0;
         }""",
         "=r,l,r,r,r",
-        [Words, sums.to(tl.int32, bitcast=True), calls, active.to(tl.int32)],
+        [Words, sums.to(tl.int32, bitcast=True), call, active.to(tl.int32)],
         dtype=tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
 
 @triton.jit
 def collect(
-    Words: tl.tensor, calls: tl.tensor, active: tl.tensor, Late: tl.tensor, blame: tl.tensor,
-    timeout_ns: int,
+    Words: tl.tensor, call: tl.tensor, active: tl.tensor, Late: tl.tensor, blame: tl.tensor,
+    timeout_ms: int,
 ) -> tl.tensor:  # fmt: skip
     """The sums; 0 where not active. Past the timeout, or after any earlier one, NaN."""
+    timeout_ns = tl.cast(timeout_ms, tl.int64) * 1_000_000
     return tl.inline_asm_elementwise(
         """{
         .reg .pred stop;
@@ -88,6 +87,6 @@ def collect(
         mov.b32 $0, sum;
         }""",
         "=r,l,r,r,l,r,l",
-        [Words, calls, active.to(tl.int32), Late.to(tl.int64), blame, timeout_ns.to(tl.int64)],
+        [Words, call, active.to(tl.int32), Late.to(tl.int64), blame, timeout_ns],
         dtype=tl.int32, is_pure=False, pack=1,
     ).to(tl.float32, bitcast=True)  # fmt: skip

@@ -1,7 +1,7 @@
 """The kernel: a row stays in registers while its sums of squares go round the ranks."""
 
+import math
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,20 +13,11 @@ from bench.kernels.qknorm.exchange import Exchange
 from bench.kernels.qknorm.triton_exchange import add_peers
 from bench.kernels.triton_overlap import await_earlier_kernels, overlap_options
 
-PROGRAM_VALUES = 8192 + 1024  # the most, with padding, unless one row has more
-MAX_ROWS = 8
-REGISTERS = 128  # of a thread, when there are peers
+# With padding. Few warps wait least at their barriers; more values would not fit the registers.
+WARP_VALUES = 1152
+MAX_WARPS = 16
+REGISTERS = 128  # of a thread, where programs must all be resident
 PROCESSOR_REGISTERS = 65536
-
-
-class Tiling(NamedTuple):
-    rows: int
-    warps: int
-
-
-def tiling_for(padded_width: int, has_peers: bool) -> Tiling:
-    rows = min(MAX_ROWS, triton.next_power_of_2(PROGRAM_VALUES // padded_width + 1) // 2)
-    return Tiling(max(1, rows), 8 if padded_width <= PROGRAM_VALUES else 16)
 
 
 def normalise(
@@ -34,52 +25,55 @@ def normalise(
 ) -> None:
     (tokens, q_width), k_width, device = q.shape, k.shape[1], q.device
     blocks = triton.next_power_of_2(q_width), triton.next_power_of_2(k_width)
-    rows, warps = tiling_for(sum(blocks), exchange is not None)
-    programs, world_size, options = triton.cdiv(tokens, rows), 1, {}
+    warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(sum(blocks), WARP_VALUES)))
+    programs, world_size, options = tokens, 1, {}
     peers: tuple[object, ...] = (None, None, None, 0, 0, 0)
     if exchange:
         _, capacity, world_size, _ = exchange.mailbox.shape
         buffers = (exchange.addresses, exchange.calls, exchange.late)
-        peers = (*buffers, exchange.rank, capacity, int(1e9 * exchange.timeout_s))
+        peers = (*buffers, exchange.rank, capacity, math.ceil(1e3 * exchange.timeout_s))
         # A program that waits for a peer's must not keep that one's counterpart from starting.
         resident = processors(device) * PROCESSOR_REGISTERS // (32 * warps * REGISTERS)
         programs, options = min(programs, resident), {"maxnreg": REGISTERS}
-    lanes = max(32 * warps // rows, triton.next_power_of_2(2 * world_size))
     with torch.cuda.device(device) if q.is_cuda else nullcontext():
         _qk_norm[(programs,)](
             q, k, q_weight, k_weight, q.stride(0), k.stride(0), tokens, eps, *peers,
-            world_size, q_width, k_width, *blocks, rows, lanes,
+            world_size, q_width, k_width, *blocks, 32 * warps,
             num_warps=warps, **options, **overlap_options(device),
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "rank", "capacity", "timeout_ns"])
+@triton.jit(do_not_specialize=["tokens", "rank", "capacity", "timeout_ms"])
 def _qk_norm(
     Q: tl.tensor, K: tl.tensor, QWeight: tl.tensor, KWeight: tl.tensor, q_stride: int,
-    k_stride: int, tokens: int, eps: float, Addresses: tl.tensor,
-    Calls: tl.tensor, Late: tl.tensor, rank: int, capacity: int, timeout_ns: int,
+    k_stride: int, tokens: int, eps: float, Addresses: tl.tensor, Calls: tl.tensor,
+    Late: tl.tensor, rank: int, capacity: int, timeout_ms: int,
     WORLD: tl.constexpr, Q_WIDTH: tl.constexpr, K_WIDTH: tl.constexpr, Q_BLOCK: tl.constexpr,
-    K_BLOCK: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
+    K_BLOCK: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(OVERLAP)
-    q_columns, k_columns = tl.arange(0, Q_BLOCK)[None, :], tl.arange(0, K_BLOCK)[None, :]
-    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
-        rows = first + tl.arange(0, ROWS)
-        far, present = rows.to(tl.int64)[:, None], (rows < tokens)[:, None]
-        q_places, q_inside = Q + far * q_stride + q_columns, present & (q_columns < Q_WIDTH)
-        k_places, k_inside = K + far * k_stride + k_columns, present & (k_columns < K_WIDTH)
-        q, k = tl.load(q_places, q_inside, other=0.0), tl.load(k_places, k_inside, other=0.0)
-        q, k = q.to(tl.float32), k.to(tl.float32)
-        q_sums, k_sums = tl.sum(q * q, 1), tl.sum(k * k, 1)
-        if WORLD > 1:
-            q_sums, k_sums = add_peers(
-                q_sums, k_sums, rows, tokens, Addresses, Calls, Late, rank, capacity,
-                timeout_ns, WORLD, LANES,
+    q_columns, k_columns = tl.arange(0, Q_BLOCK), tl.arange(0, K_BLOCK)
+    in_q, in_k, programs = q_columns < Q_WIDTH, k_columns < K_WIDTH, tl.num_programs(0)
+    first = tl.program_id(0).to(tl.int64)
+    next_q = tl.load(Q + first * q_stride + q_columns, in_q, other=0.0)
+    next_k = tl.load(K + first * k_stride + k_columns, in_k, other=0.0)
+    for row in range(first, tokens if WORLD > 1 else first + 1, programs):
+        q, k = next_q.to(tl.float32), next_k.to(tl.float32)
+        q_sum, k_sum = tl.sum(q * q), tl.sum(k * k)
+        if WORLD > 1:  # the next row comes from memory while the sums travel
+            ahead = row + programs
+            more_q, more_k = (
+                tl.where(ahead < tokens, in_q, False),
+                tl.where(ahead < tokens, in_k, False),
+            )
+            next_q = tl.load(Q + ahead * q_stride + q_columns, more_q, other=0.0)
+            next_k = tl.load(K + ahead * k_stride + k_columns, more_k, other=0.0)
+            q_sum, k_sum = add_peers(
+                q_sum, k_sum, row, Addresses, Calls, Late, rank, capacity, timeout_ms, WORLD,
+                THREADS,
             )  # fmt: skip
-        q *= tl.rsqrt(q_sums / (Q_WIDTH * WORLD) + eps)[:, None]
-        k *= tl.rsqrt(k_sums / (K_WIDTH * WORLD) + eps)[:, None]
-        # From the cache, and only now: held meanwhile, they would halve the rows in flight.
-        q_weight = tl.load(QWeight + q_columns, q_inside)
-        k_weight = tl.load(KWeight + k_columns, k_inside)
-        tl.store(q_places, q * q_weight, q_inside)
-        tl.store(k_places, k * k_weight, k_inside)
+        # The weights come from the cache, and only now: held meanwhile, they would cost registers.
+        q *= tl.rsqrt(q_sum / (Q_WIDTH * WORLD) + eps) * tl.load(QWeight + q_columns, in_q)
+        k *= tl.rsqrt(k_sum / (K_WIDTH * WORLD) + eps) * tl.load(KWeight + k_columns, in_k)
+        tl.store(Q + row * q_stride + q_columns, q, in_q)
+        tl.store(K + row * k_stride + k_columns, k, in_k)
