@@ -97,7 +97,9 @@ def test_add_norm(noise, centred, parts):
         ([200], 18, 1, 20, True),
     ],
 )
-def test_attend(noise, positions, heads, kv_heads, head_dim, rotated):
+@pytest.mark.parametrize("small_bytes", [0, 2**30])
+def test_attend(noise, monkeypatch, small_bytes, positions, heads, kv_heads, head_dim, rotated):
+    monkeypatch.setattr("bench.kernels.decode.triton_attention.SMALL_CACHE_BYTES", small_bytes)
     state = blank_state(len(positions), 256)
     state.positions.copy_(torch.tensor(positions))
     norms = None
@@ -109,7 +111,8 @@ def test_attend(noise, positions, heads, kv_heads, head_dim, rotated):
     parts = noise(2, len(positions), (heads + 2 * kv_heads) * head_dim).float()
     plain_cache, plain_norms = in_fp32(cache, norms)
     expected = torch_ops.attend(parts, SimpleNamespace(qk_norms=plain_norms), plain_cache, state)
-    found = triton_ops.attend(parts, SimpleNamespace(qk_norms=norms), cache, state)
+    layer = SimpleNamespace(qk_norms=norms, up=linear(noise, 300, 70, False), gate=None)
+    found = triton_ops.attend(parts, layer, cache, state)
     for pair in zip((found, *cache), (expected, *plain_cache), strict=True):
         assert_near(*pair, cache.keys.dtype)
 

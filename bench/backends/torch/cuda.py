@@ -142,7 +142,8 @@ class PeakMeter:
         self.held_bytes: dict[str, int] = {}
 
     def note(self, name: str) -> None:
-        self.held_bytes[name] = torch.cuda.memory_allocated() - self.before_bytes
+        # torch.compile's graphs free cuBLAS's workspace, which was there before.
+        self.held_bytes[name] = max(0, torch.cuda.memory_allocated() - self.before_bytes)
 
     def forget_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()

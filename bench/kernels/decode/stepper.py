@@ -28,11 +28,12 @@ class Stepper:
         self.forward.state.steps.zero_()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # compiles the kernels, and gives cuBLAS its workspace
+        with torch.cuda.stream(stream):  # compiles the kernels
             self.forward.step(self.sampling)
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # A trainer's other threads, such as its data loader's, may use CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        # On another stream, cuBLAS takes its workspace from the graph's own pool, which outlasts
+        # torch.compile's freeing of workspaces. A trainer's other threads may use CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             self._logits = self.forward.step(self.sampling)
         self._graph = graph

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bench.kernels.decode.state import Cache, State
-from bench.kernels.decode.triton_parts import count_parts, sum_parts
+from bench.kernels.decode.triton_parts import PROGRAMS_PER_PROCESSOR, count_parts, sum_parts
 from bench.kernels.decode.weights import Layer
 from bench.kernels.triton_overlap import (
     admit_next_kernel,
@@ -25,7 +25,12 @@ STAGE_BYTES = 16 * 1024  # of keys, and as much of values
 MAX_BLOCK_KEYS = 64
 MAX_SPLITS = 32
 STAGES = 3
-PREFETCH_KEYS = 128  # by each split; unsplit attention leaves no bandwidth to prefetch with
+# A layer's cache of this size takes latency, not bandwidth. Its programs are then few and lean, so
+# that later kernels can start beside them, and the idle memory is set to prefetching.
+SMALL_CACHE_BYTES = 24 * 2**20
+PREFETCH_KEYS = 128  # by each split
+PREFETCH_MLP_BYTES = 9 * 2**20
+THREADS = tl.constexpr(128)  # Triton's default
 
 
 def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
@@ -34,9 +39,13 @@ def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
     block_d, block_group = (
         max(16, triton.next_power_of_2(size)) for size in (head_dim, heads // kv_heads)
     )
-    block_keys = max(16, min(MAX_BLOCK_KEYS, STAGE_BYTES // (block_d * cache.keys.itemsize)))
+    is_small = 2 * cache.keys.nbytes <= SMALL_CACHE_BYTES
+    stage_keys = min(MAX_BLOCK_KEYS, STAGE_BYTES // (block_d * cache.keys.itemsize))
+    block_keys = max(16, stage_keys // 2 if is_small else stage_keys)
     most = min(MAX_SPLITS, triton.cdiv(capacity, block_keys))
-    splits = count_parts(rows * kv_heads, most, parts.device)
+    splits = count_parts(
+        rows * kv_heads, most, parts.device, 1 if is_small else PROGRAMS_PER_PROCESSOR
+    )
     out = cache.keys.new_empty(rows, heads * head_dim)
     means = log_masses = None
     if splits > 1:
@@ -47,14 +56,17 @@ def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
         parts, q_gain, k_gain, state.rotation, *cache, state.positions, out, means, log_masses,
         layer.qk_norms[0].eps if layer.qk_norms else 0.0, math.log2(math.e) / math.sqrt(head_dim),
         parts.stride(0), capacity, len(parts), heads, kv_heads, head_dim,
-        PREFETCH_KEYS * (splits > 1), block_group, block_keys, block_d, num_stages=STAGES,
+        PREFETCH_KEYS * is_small, block_group, block_keys, block_d, num_stages=STAGES,
         **overlap_options(parts.device),
     )  # fmt: skip
     if splits > 1:
-        block_splits = triton.next_power_of_2(splits)
+        mlp = (layer.up.weight, layer.gate and layer.gate.weight)
+        width, depth = layer.up.weight.shape
+        column_bytes = width * out.itemsize * (2 if layer.gate else 1)
+        columns = min(depth, PREFETCH_MLP_BYTES // column_bytes // 64 * 64) * is_small
         _merge[(rows * heads,)](
-            means, log_masses, out, splits, head_dim, block_splits, block_d,
-            num_warps=2 if splits <= 8 else 4, **overlap_options(parts.device),
+            means, log_masses, out, *mlp, splits, width, depth, columns, head_dim,
+            triton.next_power_of_2(splits), block_d, **overlap_options(parts.device),
         )  # fmt: skip
     return out
 
@@ -103,7 +115,7 @@ def _attend(
     dtype = Keys.dtype.element_ty
     span = tl.cdiv(tl.cdiv(position, splits), BLOCK_KEYS) * BLOCK_KEYS
     if PREFETCHED:
-        lanes = tl.arange(0, 128)  # one for each thread, of which the first asks
+        lanes = tl.arange(0, THREADS)  # of which the first asks
         count = tl.minimum(tl.minimum(span, PREFETCHED), position - split * span) * D
         prefetch(Keys + split * span * D, tl.where(lanes == 0, count, 0), OVERLAP)
         prefetch(Values + split * span * D, tl.where(lanes == 0, count, 0), OVERLAP)
@@ -161,10 +173,17 @@ def _attend(
 
 @triton.jit
 def _merge(
-    Means: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, splits: int, D: tl.constexpr,
+    Means: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, Up: tl.tensor, Gate: tl.tensor,
+    splits: int, N: tl.constexpr, K: tl.constexpr, PREFETCHED: tl.constexpr, D: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     admit_next_kernel(OVERLAP)  # which can then prefetch beside the attention
+    if PREFETCHED:
+        for first in range(tl.program_id(0) * THREADS, N, tl.num_programs(0) * THREADS):
+            rows = first + tl.arange(0, THREADS)
+            prefetch(Up + rows * K, tl.where(rows < N, PREFETCHED, 0), OVERLAP)
+            if Gate is not None:
+                prefetch(Gate + rows * K, tl.where(rows < N, PREFETCHED, 0), OVERLAP)
     await_earlier_kernels(OVERLAP)
     head, each, dims = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
     slots, inside = head * splits + each, (each < splits)[:, None] & (dims < D)[None, :]

@@ -48,7 +48,8 @@ def _in_parts(x: Tensor, linears: tuple[Linear, ...], prefetched: int) -> Tensor
     tiles = sum(triton.cdiv(width, BLOCK_N) for width in widths)
     block_k = STAGE_BYTES // (BLOCK_N * x.itemsize)
     blocks = triton.cdiv(depth, block_k)
-    span = triton.cdiv(blocks, count_parts(tiles, MAX_PARTS, x.device))
+    most = min(MAX_PARTS, triton.cdiv(blocks, _stages(rows)))  # a part fills its pipeline
+    span = triton.cdiv(blocks, count_parts(tiles, most, x.device))
     parts = x.new_empty(triton.cdiv(blocks, span), rows, sum(widths), dtype=torch.float32)
     first, second, third = (*linears, *linears, *linears)[:3]
     _project[tiles, len(parts)](

@@ -9,9 +9,11 @@ from bench.kernels.processors import processors
 PROGRAMS_PER_PROCESSOR = 2
 
 
-def count_parts(programs: int, most: int, device: torch.device) -> int:
-    """Into how many to split each of `programs`, so that all still run at once."""
-    return max(1, min(most, PROGRAMS_PER_PROCESSOR * processors(device) // programs))
+def count_parts(
+    programs: int, most: int, device: torch.device, each: int = PROGRAMS_PER_PROCESSOR
+) -> int:
+    """Into how many to split each of `programs`, so that a processor has at most `each`."""
+    return max(1, min(most, each * processors(device) // programs))
 
 
 @triton.jit

@@ -67,7 +67,7 @@ def keep(address: wire.Address, log: Path) -> None:
 
 def _relay(launcher: Connection, rank: BaseProcess, jobs: Connection, probes: Connection) -> None:
     assert rank.pid
-    while ready := wait([launcher, jobs, probes], POLL_S) or [rank] * rank.is_alive():
+    while (ready := wait([launcher, jobs, probes], POLL_S)) or rank.is_alive():
         if launcher in ready and (order := launcher.recv_bytes()) == wire.STOP:
             return
         try:

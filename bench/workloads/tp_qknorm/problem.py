@@ -31,9 +31,9 @@ class QkNormProblem:
     def __init__(self, point: Point, device: Device) -> None:
         assert point.batch_size and point.dtype and point.seed is not None
         workload, where = point.workload, torch.device(TORCH_DEVICES[device.kind])
-        widths, dtype = workload.widths(point.model), DTYPES[point.dtype]
+        (q_width, k_width), dtype = workload.widths(point.model), DTYPES[point.dtype]
         self._sizes = Sizes(
-            point.batch_size, *widths, point.hardware.ranks, workload.eps, dtype, where
+            point.batch_size, q_width, k_width, point.hardware.ranks, workload.eps, dtype, where
         )
         self._layer_count, self._floor = workload.layers, ERROR_FLOORS[point.dtype]
         self._seed = 2 * point.seed
