@@ -5,10 +5,11 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,12 @@ def doubling(name, **settings):
     return (
         f"+workload.implementations.{name}={{_target_:toy_kernels.double,_partial_:true{fields}}}"
     )
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+        return [stack.enter_context(server).getsockname()[1] for server in servers]
 
 
 def wait_until(condition):
@@ -97,6 +104,17 @@ class Desk:
             for result in self.results()
             for name, outcome in result["implementations"].items()
         ]
+
+    def verdicts(self):
+        return {row["implementation"]: (row["status"], row["reason"]) for row in self.rows()}
+
+    def await_no_process(self):
+        """Of all that were started in this folder."""
+
+        def is_left(process):
+            return process.info["cwd"] == str(self.folder) and not is_gone(process)
+
+        wait_until(lambda: not any(map(is_left, psutil.process_iter(["cwd"]))))
 
     def rows(self):
         def refuse(message):

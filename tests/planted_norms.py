@@ -1,7 +1,6 @@
 """QK-norms with faults, each on one rank."""
 
 import ctypes
-import os
 import subprocess
 import sys
 import time
@@ -10,7 +9,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bench import Unavailable
 from bench.workloads.tp_qknorm.implementations.three_step import ThreeStep
+
+RANKS = ["workload=tp_qknorm", "model=tiny", "hardware=multi_cpu", "measure=quick"]
+QUICK = [*RANKS, "measure.samples=2", "measure.warmup=0"]
 
 
 def entry(name, target="Faulty", **settings):
@@ -23,14 +26,12 @@ def faulty(*faults, **settings):
 
 
 class Faulty(ThreeStep):
-    """Fails from its call number `after` on. Notes its processes in the current folder."""
+    """Fails from its call number `after` on."""
 
     def __init__(self, fault, rank=1, after=0):
         super().__init__()
         self.fault = getattr(self, fault) if rank in (dist.get_rank(), "all") else None
         self.after, self.calls, self.seen = after, 0, {}
-        Path(f"{os.getpid()}.pid").touch()
-        Path(f"{os.getppid()}.pid").touch()
 
     def __call__(self, *inputs):
         self.calls += 1
@@ -45,20 +46,14 @@ class Faulty(ThreeStep):
     def segfaults(self, normalise, inputs):
         ctypes.string_at(0)
 
-    def exits(self, normalise, inputs):
-        sys.exit(0)
-
     def exhausts(self, normalise, inputs):
         torch.empty(2**50, device=inputs[0].device)
 
     def declines(self, normalise, inputs):
-        from bench import Unavailable
-
         raise Unavailable("planted")
 
     def sleeps(self, normalise, inputs):
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-        Path(f"{child.pid}.pid").touch()
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
         Path("asleep").touch()
         time.sleep(600)
 
@@ -103,5 +98,7 @@ class Faulty(ThreeStep):
 
 class InPlace(ThreeStep):
     def __call__(self, q, k, q_weight, k_weight):
+        assert not torch.equal(q, getattr(self, "written", q + 1)), "it got its own output"
         normed_q, normed_k = super().__call__(q, k, q_weight, k_weight)
+        self.written = normed_q
         return q.copy_(normed_q), k.copy_(normed_k)

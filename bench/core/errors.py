@@ -20,9 +20,9 @@ def suggest(typed: str, choices: Collection[str]) -> str:
     """The nearest valid choice, or all of them where none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     holders = [choice for choice in by_lower if typed and typed.lower() in choice]
-    nearest = holders if len(holders) == 1 else difflib.get_close_matches(typed.lower(), by_lower)
-    if nearest:
-        return f"did you mean {by_lower[nearest[0]]}?"
+    close = difflib.get_close_matches(typed.lower(), by_lower, 1)
+    if nearest := holders if 0 < len(holders) <= 2 else close:
+        return f"did you mean {' or '.join(by_lower[choice] for choice in nearest)}?"
     return f"choose from {', '.join(sorted(choices))}"
 
 

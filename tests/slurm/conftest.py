@@ -1,4 +1,4 @@
-"""A real Slurm of one node, on loopback, with its own key, ports and state."""
+"""A real Slurm of two nodes, on loopback, with its own key, ports and state."""
 
 import getpass
 import os
@@ -11,22 +11,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.launching import wait_until
+from tests.launching import free_ports, wait_until
 
 CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -35,7 +34,9 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=140000 Gres=gpu:2
+NodeName=DEFAULT NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=70000 Gres=gpu:2
+NodeName=first Port={ports[1]}
+NodeName=second Port={ports[2]}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 # Stand-ins: Slurm needs only a device file to hand a GPU out.
@@ -53,12 +54,6 @@ class Slurm:
         return subprocess.run(command, env=environment, capture_output=True, text=True).stdout
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        return [stack.enter_context(server).getsockname()[1] for server in servers]
-
-
 @pytest.fixture(scope="session")
 def slurm():
     host = socket.gethostname()
@@ -67,7 +62,7 @@ def slurm():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)  # munged refuses a socket that not everyone can reach
         names = {"host": host.partition(".")[0], "user": getpass.getuser(), "folder": folder}
-        (folder / "slurm.conf").write_text(CONF.format(ports=free_ports(2), **names))
+        (folder / "slurm.conf").write_text(CONF.format(ports=free_ports(3), **names))
         (folder / "gres.conf").write_text(GRES)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
@@ -82,7 +77,8 @@ def slurm():
         start("munged", "--foreground", f"--socket={folder}/munge.socket", *files)
         wait_until((folder / "munge.socket").exists)
         start("slurmctld", "-D")
-        start("slurmd", "-D")
+        for node in ("first", "second"):
+            start("slurmd", "-D", "-N", node)
         wait_until(lambda: cluster("sinfo", "--noheader", "--format=%T").strip() == "idle")
         yield cluster
         cluster("scancel", "--partition=main")

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests.launching import FRAGILE, is_gone, wait_until
+from tests.planted_norms import faulty
 
 pytestmark = pytest.mark.slurm
 SLURM = "hydra/launcher=slurm"
@@ -83,10 +84,27 @@ def test_a_job_out_of_time_is_reported(desk, slurm):
     [
         ("hydra.launcher.partition=nowhere", "invalid partition"),
         ("hardware.slurm.gpus=9", "node configuration is not available"),
+        ("workload=tp_qknorm hardware=multi_gpu", "hardware.world_size: give one"),
         ("hardware.devices=[0]", "Slurm gives each job its GPU"),
     ],
 )
 def test_a_refusal_is_one_line(desk, override, message):
-    done = desk.run(SLURM, override)
+    done = desk.run(SLURM, *override.split())
     (line,) = done.stderr.splitlines()
     assert (done.returncode, message in line) == (2, True)
+
+
+def test_ranks_span_the_nodes_of_a_job_and_survive_a_failure(desk, slurm):
+    ranks = ["workload=tp_qknorm", "model=tiny", "hardware=multi_cpu", "hardware.nnodes=2"]
+    chosen = [*faulty("segfaults"), "only=[three_step,segfaults]", "measure.samples=2"]
+    done = desk.run(SLURM, *ranks, *chosen, usual=())
+    assert (done.returncode, done.stderr) == (1, "")
+    (result,) = desk.results()
+    assert result["implementations"]["three_step"]["status"] == "ok"
+    assert result["implementations"]["segfaults"]["reason"].startswith("rank 1: the worker was")
+    assert [seat["node"] for seat in result["provenance"]["topology"]["ranks"]] == [0, 1]
+    job = slurm("scontrol", "show", "job", result["provenance"]["slurm_job"])
+    assert "NumNodes=2" in job and requests(slurm, result) == ("4", "16G", "")
+    (invitation,) = desk.folder.rglob("*.invitation")
+    assert invitation.stat().st_mode & 0o077 == 0
+    wait_until(lambda: not slurm("squeue", "--noheader"))

@@ -123,7 +123,7 @@ def test_the_shipped_sweeps():
     assert sizes == {
         "grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1,
         "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
-        "generation_opt_family": 8,
+        "generation_opt_family": 8, "tp_qknorm_tokens": 15,
     }  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from bench.run.processes import describe_exit
 from bench.run.ranks import wire
 from bench.run.ranks.merge import merge_outcomes
 from bench.run.team import name_ranks
-from bench.run.workers import STOP_GRACE_S, WorkerDied, wait_for
+from bench.run.workers import STACK_DUMP_S, STOP_GRACE_S, WorkerDied, wait_for
 
 # After one rank's failure, for the others to report theirs. They may hang in a collective.
 FAILURE_GRACE_S = 1
@@ -47,7 +47,10 @@ class Lockstep:
                 deadline_s = time.monotonic() + timeout_s
                 continue
             if silent := [rank for rank in self._ranks if rank not in heard]:
-                raise TimeoutError(self._name(self._laggards(silent)))
+                laggards = self._laggards(silent)
+                self._signal(laggards[:1], wire.DUMP_STACK)  # several would garble the log
+                time.sleep(STACK_DUMP_S)
+                raise TimeoutError(self._name(laggards))
             first, *others = messages = [heard[rank] for rank in self._ranks]
             if any(_kind(message) != _kind(first) for message in others):
                 raise WorkerDied("the ranks fell out of step")
@@ -104,13 +107,16 @@ class Lockstep:
 
     def _laggards(self, silent: Sequence[int]) -> list[int]:
         """Most of the silent only wait for these. One that cannot even answer is stuck itself."""
-        for rank in silent:
-            with suppress(OSError):
-                self._ranks[rank].send_bytes(wire.PROBE)
+        self._signal(silent, wire.PROBE)
         heard = self._hear(silent, time.monotonic() + PROBE_LIMIT_S)
         counts = {r: m.counts for r, m in heard.items() if isinstance(m, wire.Progress)}
         least = [rank for rank in counts if counts[rank] == min(counts.values())]
         return [rank for rank in silent if rank not in heard] or least or list(silent)
+
+    def _signal(self, ranks: Sequence[int], order: bytes) -> None:
+        for rank in ranks:
+            with suppress(OSError):
+                self._ranks[rank].send_bytes(order)
 
     def _name(self, ranks: Sequence[int]) -> str:
         return name_ranks(ranks, self._world_size)

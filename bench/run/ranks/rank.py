@@ -68,16 +68,18 @@ def keep(address: wire.Address, log: Path) -> None:
 def _relay(launcher: Connection, rank: BaseProcess, jobs: Connection, probes: Connection) -> None:
     assert rank.pid
     while (ready := wait([launcher, jobs, probes], POLL_S)) or rank.is_alive():
-        if launcher in ready and (order := launcher.recv_bytes()) == wire.STOP:
+        order = launcher.recv_bytes() if launcher in ready else None
+        if order == wire.STOP:
             return
         try:
             for pipe in (jobs, probes):
                 if pipe in ready:
                     launcher.send_bytes(pipe.recv_bytes())
-            if launcher in ready and order == wire.PROBE:
-                os.kill(rank.pid, signal.SIGUSR1)  # it logs where it hangs
+            if order == wire.PROBE:
                 probes.send(None)
-            elif launcher in ready:
+            elif order == wire.DUMP_STACK:
+                os.kill(rank.pid, signal.SIGUSR1)
+            elif order:
                 jobs.send_bytes(order)
         except (EOFError, ConnectionError):
             break

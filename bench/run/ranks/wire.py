@@ -15,7 +15,7 @@ READ_LIMIT_S = 30  # for the rest of a message, so that a stranger's silence sta
 Address = tuple[str, int]
 
 # To a rank's keeper. Anything else is passed on to the rank.
-PROBE, STOP = b"probe", b"stop"
+PROBE, DUMP_STACK, STOP = b"probe", b"dump", b"stop"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,103 @@
+"""Real gloo ranks, started by the real torchrun."""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from tests.launching import wait_until
+from tests.planted_norms import QUICK, RANKS, faulty
+
+
+def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk):
+    """No count is fixed, and by their own clocks the ranks would stop at different ones."""
+    sweep = ["-m", "hardware.world_size=2,3", "batch_size=1,5", "measure.budget_s=0.3"]
+    chosen = [*faulty("dawdles"), "only=[three_step,dawdles]", "profile=true"]
+    done = desk.run(*chosen, *sweep, usual=RANKS)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, second, *indivisible = desk.results()
+    topology = first["provenance"]["topology"]
+    assert topology["collectives"].startswith("gloo")
+    assert [(seat["rank"], seat["node"]) for seat in topology["ranks"]] == [(0, 0), (1, 0)]
+    assert second["provenance"]["topology"] == topology  # which has their process ids
+
+    slow = first["implementations"]["dawdles"]
+    assert slow["samples_ms"] == [max(times) for times in slow["rank_samples_ms"]]
+    assert all(late >= 50 / 8 for _, late in slow["rank_samples_ms"])
+    lean, hoarding = slow["rank_peak_memory_bytes"]
+    assert lean + 2**22 <= hoarding == slow["peak_memory_bytes"]
+    row = next(row for row in desk.rows() if row["implementation"] == "dawdles")
+    assert row["rank_spread_ms"] > 0 and row["rank0_peak_gib"] < row["rank1_peak_gib"]
+    assert (row["hardware"], row["hardware.world_size"]) == ("multi_cpu", 2)
+    assert "µs" in done.stdout and "GB/s" in done.stdout and "spread" in done.stdout
+    assert len(list(desk.folder.rglob("trace-dawdles.json"))) == 2
+
+    assert indivisible[0]["provenance"]["topology"] == indivisible[1]["provenance"]["topology"]
+    for outcome in indivisible[1]["implementations"].values():
+        assert outcome["status"] == "unavailable"
+        assert outcome["reason"].startswith("q's width of 64 does not divide among 3 ranks")
+    desk.await_no_process()
+
+
+def test_a_failing_rank_is_named_and_costs_only_its_row(desk):
+    faults = [
+        *faulty("raises", "exhausts", "stays_local"),
+        *faulty("segfaults", rank=0, after=26),  # while all are being timed
+        *faulty("declines", rank="all"),
+        "only=[three_step,raises,exhausts,stays_local,segfaults,declines]",
+    ]
+    done = desk.run(*faults, "measure.samples=4", usual=QUICK)
+    found = desk.verdicts()
+    assert done.returncode == 1
+    assert found["three_step"] == ("ok", None)
+    assert found["raises"] == ("error", "rank 1: ValueError: planted")
+    assert found["declines"] == ("unavailable", "planted")
+    assert found["segfaults"] == ("crashed", "rank 0: the worker was killed by SIGSEGV (timing)")
+    assert found["exhausts"][0] == "oom" and found["exhausts"][1].startswith("rank 1: ran out")
+    assert found["stays_local"][0] == "wrong" and found["stays_local"][1].startswith("rank 1: q ")
+    assert next(row for row in desk.rows() if row["status"] == "wrong")["q_error"] > 0.01
+    (log,) = desk.folder.rglob("worker.log")
+    assert 'raise ValueError("planted")' in log.read_text()
+    desk.await_no_process()
+
+
+def test_of_the_ranks_that_hang_the_one_they_wait_for_is_named(desk):
+    faults = [*faulty("sleeps", "seizes"), *faulty("reduces_alone", rank=0)]
+    done = desk.run(
+        *faults, "only=[three_step,sleeps,seizes,reduces_alone]", "timeout_s=3", usual=QUICK
+    )
+    found = {
+        name: (status, (reason or "")[:20]) for name, (status, reason) in desk.verdicts().items()
+    }
+    assert (done.returncode, found) == (1, {
+        "three_step": ("ok", ""),
+        "sleeps": ("timeout", "rank 1: ran past 3 s"),
+        "seizes": ("timeout", "rank 1: ran past 3 s"),
+        "reduces_alone": ("timeout", "rank 0: ran past 3 s"),
+    })  # fmt: skip
+    (log,) = desk.folder.rglob("worker.log")
+    assert "in sleeps" in log.read_text()
+    desk.await_no_process()
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_no_rank_outlives_the_launcher(desk, number, code):
+    with desk.start(*faulty("sleeps"), "only=sleeps", usual=QUICK) as launcher:
+        wait_until((desk.folder / "asleep").exists)
+        assert any(
+            "torch.distributed.run" in child.cmdline()
+            for child in psutil.Process(launcher.pid).children(recursive=True)
+        )
+        launcher.send_signal(number)
+        assert desk.finish(launcher).returncode == code
+    desk.await_no_process()
+    assert desk.results() == []
+
+
+def test_replicates_are_fresh_ranks_and_resume_skips_them(desk):
+    arguments = ["only=three_step", "measure.replicates=2", "resume=true"]
+    assert desk.run(*arguments, usual=QUICK).returncode == 0
+    first, second = (json.dumps(result["provenance"]["topology"]) for result in desk.results())
+    assert first != second
+    assert "1 point already done" in desk.run(*arguments, usual=QUICK).stdout
