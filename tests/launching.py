@@ -112,7 +112,8 @@ class Desk:
         """Of all that were started in this folder."""
 
         def is_left(process):
-            return process.info["cwd"] == str(self.folder) and not is_gone(process)
+            is_here = process.info["cwd"] == str(self.folder)
+            return is_here and process.pid != os.getpid() and not is_gone(process)
 
         wait_until(lambda: not any(map(is_left, psutil.process_iter(["cwd"]))))
 

@@ -25,31 +25,37 @@ def start_nodes(desk, stack, *arguments):
 
 
 def test_two_agents_give_one_result_and_restart_together(desk):
-    chosen = [*faulty("segfaults", rank=3), "only=[three_step,segfaults]"]
+    chosen = [*faulty("segfaults"), "only=[three_step,segfaults]"]
     with ExitStack() as stack:
-        leader, follower = map(
-            desk.finish, start_nodes(desk, stack, *chosen, "hardware.world_size=4")
-        )
+        leader, follower = map(desk.finish, start_nodes(desk, stack, *chosen))
     assert (leader.returncode, follower.returncode) == (1, 0)
     assert desk.verdicts() == {
         "three_step": ("ok", None),
-        "segfaults": ("crashed", "rank 3: the worker was killed by SIGSEGV (first call)"),
+        "segfaults": ("crashed", "rank 1: the worker was killed by SIGSEGV (first call)"),
     }
     (result,) = desk.results()
-    assert [seat["node"] for seat in result["provenance"]["topology"]["ranks"]] == [0, 0, 1, 1]
-    assert (result["point"]["hardware.world_size"], result["point"]["hardware.nnodes"]) == (4, 2)
+    assert [seat["node"] for seat in result["provenance"]["topology"]["ranks"]] == [0, 1]
+    assert (result["point"]["hardware.world_size"], result["point"]["hardware.nnodes"]) == (2, 2)
     assert SECRET not in str(result)
     desk.await_no_process()
 
 
 def test_a_lost_node_is_named_and_stalls_nothing(desk):
     with ExitStack() as stack:
-        arguments = [*faulty("sleeps"), "only=[three_step,sleeps]", "timeout_s=4"]
+        arguments = [
+            *faulty("sleeps", rank=3),
+            "only=[three_step,sleeps]",
+            "timeout_s=4",
+            "hardware.world_size=4",
+        ]
         leader, follower = start_nodes(desk, stack, *arguments)
         wait_until((desk.folder / "asleep").exists)
         follower.kill()
         assert desk.finish(leader).returncode == 1
     assert desk.verdicts()["three_step"] == ("crashed", "node 1 has left the launch (starting)")
+    assert desk.verdicts()["sleeps"][1].startswith("rank 3: ran past 4 s")
+    (result,) = desk.results()
+    assert [seat["node"] for seat in result["provenance"]["topology"]["ranks"]] == [0, 0, 1, 1]
     desk.await_no_process()
 
 

@@ -10,12 +10,18 @@ from tests.launching import wait_until
 from tests.planted_norms import QUICK, RANKS, faulty
 
 
-def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk):
+@pytest.fixture
+def launch(launch, desk, monkeypatch):
+    monkeypatch.chdir(desk.folder)
+    return launch
+
+
+def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk, launch):
     """No count is fixed, and by their own clocks the ranks would stop at different ones."""
     sweep = ["-m", "hardware.world_size=2,3", "batch_size=1,5", "measure.budget_s=0.3"]
     chosen = [*faulty("dawdles"), "only=[three_step,dawdles]", "profile=true"]
-    done = desk.run(*chosen, *sweep, usual=RANKS)
-    assert (done.returncode, done.stderr) == (0, "")
+    done = launch(*RANKS, *chosen, *sweep)
+    assert (done.code, done.err) == (0, "")
     first, second, *indivisible = desk.results()
     topology = first["provenance"]["topology"]
     assert topology["collectives"].startswith("gloo")
@@ -30,7 +36,7 @@ def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk):
     row = next(row for row in desk.rows() if row["implementation"] == "dawdles")
     assert row["rank_spread_ms"] > 0 and row["rank0_peak_gib"] < row["rank1_peak_gib"]
     assert (row["hardware"], row["hardware.world_size"]) == ("multi_cpu", 2)
-    assert "µs" in done.stdout and "GB/s" in done.stdout and "spread" in done.stdout
+    assert "µs" in done.out and "GB/s" in done.out and "spread" in done.out
     assert len(list(desk.folder.rglob("trace-dawdles.json"))) == 2
 
     assert indivisible[0]["provenance"]["topology"] == indivisible[1]["provenance"]["topology"]
@@ -40,16 +46,16 @@ def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk):
     desk.await_no_process()
 
 
-def test_a_failing_rank_is_named_and_costs_only_its_row(desk):
+def test_a_failing_rank_is_named_and_costs_only_its_row(desk, launch):
     faults = [
         *faulty("raises", "exhausts", "stays_local"),
         *faulty("segfaults", rank=0, after=26),  # while all are being timed
         *faulty("declines", rank="all"),
         "only=[three_step,raises,exhausts,stays_local,segfaults,declines]",
     ]
-    done = desk.run(*faults, "measure.samples=4", usual=QUICK)
+    done = launch(*QUICK, *faults, "measure.samples=4")
     found = desk.verdicts()
-    assert done.returncode == 1
+    assert done.code == 1
     assert found["three_step"] == ("ok", None)
     assert found["raises"] == ("error", "rank 1: ValueError: planted")
     assert found["declines"] == ("unavailable", "planted")
@@ -62,15 +68,13 @@ def test_a_failing_rank_is_named_and_costs_only_its_row(desk):
     desk.await_no_process()
 
 
-def test_of_the_ranks_that_hang_the_one_they_wait_for_is_named(desk):
+def test_of_the_ranks_that_hang_the_one_they_wait_for_is_named(desk, launch):
     faults = [*faulty("sleeps", "seizes"), *faulty("reduces_alone", rank=0)]
-    done = desk.run(
-        *faults, "only=[three_step,sleeps,seizes,reduces_alone]", "timeout_s=3", usual=QUICK
-    )
+    done = launch(*QUICK, *faults, "only=[three_step,sleeps,seizes,reduces_alone]", "timeout_s=3")
     found = {
         name: (status, (reason or "")[:20]) for name, (status, reason) in desk.verdicts().items()
     }
-    assert (done.returncode, found) == (1, {
+    assert (done.code, found) == (1, {
         "three_step": ("ok", ""),
         "sleeps": ("timeout", "rank 1: ran past 3 s"),
         "seizes": ("timeout", "rank 1: ran past 3 s"),
@@ -95,9 +99,9 @@ def test_no_rank_outlives_the_launcher(desk, number, code):
     assert desk.results() == []
 
 
-def test_replicates_are_fresh_ranks_and_resume_skips_them(desk):
+def test_replicates_are_fresh_ranks_and_resume_skips_them(desk, launch):
     arguments = ["only=three_step", "measure.replicates=2", "resume=true"]
-    assert desk.run(*arguments, usual=QUICK).returncode == 0
+    assert launch(*QUICK, *arguments).code == 0
     first, second = (json.dumps(result["provenance"]["topology"]) for result in desk.results())
     assert first != second
-    assert "1 point already done" in desk.run(*arguments, usual=QUICK).stdout
+    assert "1 point already done" in launch(*QUICK, *arguments).out

@@ -34,9 +34,9 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
-NodeName=DEFAULT NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=70000 Gres=gpu:2
-NodeName=first Port={ports[1]}
-NodeName=second Port={ports[2]}
+NodeName=DEFAULT CPUs=8 RealMemory=70000 Gres=gpu:2
+NodeName=first NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 # Stand-ins: Slurm needs only a device file to hand a GPU out.
