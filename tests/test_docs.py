@@ -7,6 +7,15 @@ from bench.report.display import FLAG_MEANINGS
 from bench.run.plan import plan_points
 
 
+def write_example(page, folder):
+    """Returns the arguments that run it."""
+    text = Path(page).read_text()
+    for name, content in re.findall(r"# (my_bench/\S+)\n(.*?)```", text, re.S):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return re.search(r"python launch.py (--config-dir .*)", text)[1].split()
+
+
 def test_the_example_of_an_own_loss_runs(launch, tmp_path, monkeypatch):
     page = Path("docs/usage.md").read_text()
     (tmp_path / "my_loss.py").write_text(re.search(r"# my_loss.py\n(.*?)```", page, re.S)[1])
@@ -17,10 +26,7 @@ def test_the_example_of_an_own_loss_runs(launch, tmp_path, monkeypatch):
 
 
 def test_the_example_of_an_own_workload_runs_and_catches_a_fault(launch, tmp_path, monkeypatch):
-    page = Path("docs/own_workload.md").read_text()
-    for name, content in re.findall(r"# (my_bench/\S+)\n(.*?)```", page, re.S):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
+    command = write_example("docs/own_workload.md", tmp_path)
     (tmp_path / "faults.py").write_text(
         "import norms\n"
         "def no_gain(x, gain): return norms.plain(x, 1)\n"
@@ -32,11 +38,22 @@ def test_the_example_of_an_own_workload_runs_and_catches_a_fault(launch, tmp_pat
         f"+workload.implementations.{n}={{_target_:faults.{n},_partial_:true}}" for n in faults
     ]
     monkeypatch.chdir(tmp_path)
-    run = launch(*re.search(r"python launch.py (.*)", page)[1].split(), *entries)
+    run = launch(*command, *entries)
     statuses = {"plain": "ok", "builtin": "ok"} | dict.fromkeys(faults, "wrong")
     assert {(r["workload.scale"], r["implementation"], r["status"]) for r in run.rows} == {
         (scale, *row) for scale in (1, 100) for row in statuses.items()
     }
+
+
+def test_the_example_of_a_distributed_workload_runs_and_catches_a_fault(
+    launch, tmp_path, monkeypatch
+):
+    command = write_example("docs/ranks.md", tmp_path)
+    (tmp_path / "lonely.py").write_text("def half(x, weight): return x[:, :32] @ weight[:32]")
+    monkeypatch.chdir(tmp_path)
+    run = launch(*command, "+workload.implementations.half={_target_:lonely.half,_partial_:true}")
+    assert (run["all_reduce"]["status"], run["all_reduce"]["hardware.world_size"]) == ("ok", 2)
+    assert run["half"]["reason"].startswith("all ranks: output errs")
 
 
 def test_the_example_of_a_sweep_file_makes_its_points(tmp_path):
@@ -56,7 +73,12 @@ def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "page"),
-    [("grpo_loss", "grpo_loss"), ("rollout", "decoding"), ("generation", "decoding")],
+    [
+        ("grpo_loss", "grpo_loss"),
+        ("rollout", "decoding"),
+        ("generation", "decoding"),
+        ("tp_qknorm", "tp_qknorm"),
+    ],
 )
 def test_every_setting_implementation_and_flag_is_documented(name, page):
     workload = plan_points([f"workload={name}"], multirun=False)[0].point.workload

@@ -38,4 +38,4 @@ def run_fit(send: Send, job: Job, team: Team = ALONE) -> None:
         traceback.print_exc()
         outcome.fail(*team.report(*classify(error, entry, backend)))
     send(Finished(outcome))
-    send(Leaving())
+    send(Leaving(is_sound=not team.is_dissolved))

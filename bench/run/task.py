@@ -107,7 +107,7 @@ def on_device(point: Point, survey: Survey) -> Point:
 
 
 def require_gpus(point: Point, survey: Survey) -> None:
-    """Of a point that is `on_device`, on the node that was surveyed."""
+    """On the node that was surveyed."""
     hardware = point.hardware
     is_short = hardware.launcher and hardware.ranks_per_node > survey.gpus > 0
     if is_short and not hardware.share_device:

@@ -1,9 +1,8 @@
 """A worker's job: check each implementation alone, time them together, and check again."""
 
-import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +12,8 @@ from bench.core.check import Deviation, explain_failures
 from bench.core.result import Status
 from bench.core.sampling import take_turns
 from bench.core.workload import Describing, Probing, Problem
+from bench.run.caller import Caller
 from bench.run.contender import (
-    Contender,
     classify,
     classify_for_all,
     import_target,
@@ -22,7 +21,6 @@ from bench.run.contender import (
     require_within_limit,
 )
 from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
-from bench.run.store import safe_name
 from bench.run.survey import open_backend_for
 from bench.run.team import ALONE, Team
 from bench.run.workers import Send
@@ -47,7 +45,6 @@ class Trial:
         self._is_replayed = job.point.workload.replayed
         self._entries = {entry.name: entry for entry in job.entries}
         self._open = dict(job.outcomes)  # neither finished nor sent apart
-        self._contenders: dict[str, Contender] = {}
         self._crowded = False  # whether memory is held that is not the running implementation's
         self._backend = open_backend_for(job.point)
 
@@ -57,6 +54,7 @@ class Trial:
         try:
             self._send(Step("making the inputs and the reference"))
             self._problem: Problem = point.workload.build(point, self._backend.device)
+            self._caller = Caller(self._send, self._job, self._team, self._backend, self._problem)
             self._check_each_alone()
             if self._open:
                 self._crowded = len(self._open) > 1
@@ -100,9 +98,9 @@ class Trial:
         monitor = backend.monitor()
         with backend.meter_memory() as meter:
             with limiting_memory(backend, hardware):
-                outcome.setup_ms = self._set_up(name)
+                outcome.setup_ms = self._caller.set_up(name)
                 compiled_ms = backend.compile_ms()
-                first, outputs = self._call(name, "first call", probe=True)
+                first, outputs = self._caller.call(name, "first call", probe=True)
             outcome.first_call_ms = first.ms * self._job.repeats
             outcome.compile_ms = backend.compile_ms() - compiled_ms
             if not self._job.single_call:
@@ -111,7 +109,7 @@ class Trial:
                 # The first call's peak includes autotuning; the second is what a user sees.
                 meter.forget_peak()
                 with limiting_memory(backend, hardware):
-                    outputs = self._call(name, "measuring memory")[1]
+                    outputs = self._caller.call(name, "measuring memory")[1]
         outcome.record_memory(meter, self._problem.input_bytes, backend.size_of(outputs))
         require_within_limit(self._problem.input_bytes + meter.peak_bytes, hardware)
         if self._job.single_call:
@@ -123,26 +121,26 @@ class Trial:
             self._judge(name, outputs, outcome.check)
         elif outcome.status == Status.OK and self._is_replayed:
             del outputs
-            self._record(name)
-            outputs = self._call(name, "first replay")[1]
+            self._caller.record(name)
+            outputs = self._caller.call(name, "first replay")[1]
             self._judge(name, outputs, outcome.check)
         elif outcome.status == Status.OK and isinstance(self._problem, Probing | Describing):
             self._judge(name, outputs, outcome.check)  # in the form that is timed
         if outcome.status == Status.OK and isinstance(self._problem, Describing):
             outcome.metrics = self._problem.metrics(outputs)
             outcome.texts = self._problem.texts(outputs)
-        self._close(name)
+        self._caller.close(name)
 
     def _warm_up(self) -> None:
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
-                self._set_up(name)
+                self._caller.set_up(name)
                 if self._is_replayed:
-                    self._call(name, "warming up")  # what is done once must not be recorded
-                    self._record(name)
+                    self._caller.call(name, "warming up")  # what is done once must not be recorded
+                    self._caller.record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
-                    call_ms = self._call(name, "warming up")[0].ms
+                    call_ms = self._caller.call(name, "warming up")[0].ms
                     outcome.warmup_ms.append(call_ms)
 
     def _time_in_rounds(self) -> None:
@@ -178,7 +176,7 @@ class Trial:
 
     def _take_sample(self, name: str) -> None:
         compiled_ms = self._backend.compile_ms()
-        self._open[name].add_sample(self._call(name, "timing")[0])
+        self._open[name].add_sample(self._caller.call(name, "timing")[0])
         if self._backend.compile_ms() > compiled_ms:
             self._open[name].flag("recompiled")
 
@@ -186,7 +184,7 @@ class Trial:
         """None where it does not fit: that costs a lone worker a column, not the rows."""
         self._send(Step(f"timing the yardstick {name}"))
         try:
-            return self._time(partial(self._backend.time, call))[0].ms
+            return self._caller.time(partial(self._backend.time, call))[0].ms
         except Exception as error:
             if self._team is not ALONE or not self._backend.is_out_of_memory(error):
                 raise
@@ -207,62 +205,17 @@ class Trial:
         self._problem.change_inputs()
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
-                self._judge(name, self._call(name, "last call")[1], outcome.recheck, AFTER_TIMING)
+                self._judge(
+                    name, self._caller.call(name, "last call")[1], outcome.recheck, AFTER_TIMING
+                )
                 if self._job.point.profile:
-                    self._trace(name)
-                self._close(name)
+                    self._caller.trace(name)
+                self._caller.close(name)
                 if outcome.status == Status.WRONG and not self._measure.time_wrong:
                     outcome.drop_timings()
                 self._finish(name)
                 continue
             self._problem.restore_inputs()
-
-    def _trace(self, name: str) -> None:
-        path = self._job.folder / f"trace-{safe_name(name)}.json"
-        with nullcontext() if self._team.rank else self._backend.trace(path):
-            self._call(name, "tracing")
-
-    def _set_up(self, name: str) -> float:
-        self._send(Step("setting up", name, limited=True))
-        started_s = time.perf_counter()
-        self._contenders[name] = Contender(self._entries[name])
-        self._contenders[name].step("setup", *self._problem.setup_arguments())
-        return 1e3 * (time.perf_counter() - started_s)
-
-    def _call(self, name: str, activity: str, probe: bool = False) -> tuple[Sample, Any]:
-        self._send(Step(activity, name, limited=True))
-        contender = self._contenders[name]
-        contender.step("reset")
-        if probe and isinstance(self._problem, Probing):
-            call = self._problem.prepare_probe(contender.function)
-        else:
-            call = self._problem.prepare(contender.function)
-        return self._time(contender.replay or partial(self._backend.time, call))
-
-    def _record(self, name: str) -> None:
-        self._send(Step("recording its graph", name, limited=True))
-        contender = self._contenders[name]
-        contender.step("reset")
-        call = self._problem.prepare(contender.function)
-        with contender.capturing():
-            contender.replay = self._backend.record(call)
-
-    def _time(self, timed_call: Callable[[], tuple[Sample, Any]]) -> tuple[Sample, Any]:
-        """Every rank gets the slowest one's sample, so that all take the same number."""
-        if self._measure.cold_l2:
-            self._backend.flush_cache()
-        sample, outputs = timed_call()
-        samples = self._team.gather(sample)
-        if samples[1:]:
-            slowest = max(samples, key=lambda found: found.ms)
-            sample = replace(slowest, ranks_ms=tuple(found.ms for found in samples))
-        return sample.each_of(self._job.repeats), outputs
-
-    def _close(self, name: str) -> None:
-        if contender := self._contenders.pop(name, None):
-            self._send(Step("closing", name, limited=True))
-            contender.replay = None  # its graph may use what closing frees
-            contender.step("close")
 
     def _judge(self, name: str, outputs: Any, record: dict[str, Deviation], when: str = "") -> None:
         self._send(Step("checking", name))
@@ -289,7 +242,7 @@ class Trial:
         if self._team.is_dissolved or not self._backend.is_usable():
             raise _DeviceLost
         try:
-            self._close(name)
+            self._caller.close(name)
         except Exception:
             traceback.print_exc()
         self._backend.release_memory()

@@ -150,6 +150,12 @@ def test_bad_arguments_are_named(index, change, message):
         FusedQKNorm(None, 4)(*inputs)
 
 
+def test_tensors_on_the_cpu_are_refused(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(ValueError, match="q: is on cpu"):
+        FusedQKNorm(None, 4)(*(tensor.cpu() for tensor in draw(4, 8, 4)))
+
+
 def test_the_limits_are_named():
     with pytest.raises(ValueError, match="max_tokens is 3"):
         FusedQKNorm(None, 3)(*draw(4, 8, 4))

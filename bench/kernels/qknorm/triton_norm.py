@@ -24,6 +24,9 @@ def normalise(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, exchange: Exchange | None
 ) -> None:
     (tokens, q_width), k_width, device = q.shape, k.shape[1], q.device
+    is_reachable = device == exchange.mailbox.device if exchange else q.is_cuda
+    if not (is_reachable or triton.knobs.runtime.interpret):
+        raise ValueError(f"q: is on {device}, and must be on this rank's GPU")
     blocks = triton.next_power_of_2(q_width), triton.next_power_of_2(k_width)
     warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(sum(blocks), WARP_VALUES)))
     programs, world_size, options = tokens, 1, {}

@@ -13,7 +13,7 @@ from bench.core.errors import InputError, describe
 from bench.run.processes import start_server
 from bench.run.provenance import source_digest
 from bench.run.ranks import wire
-from bench.run.ranks.torchrun import LOOPBACK, Order, explain_end, start_torchrun
+from bench.run.ranks.torchrun import Order, explain_end, start_torchrun
 from bench.run.workers import RELEASE_LIMIT_S, WorkerDied
 
 JOIN_LIMIT_S = 600
@@ -25,7 +25,7 @@ MIN_SECRET_LENGTH = 16
 class Nodes:
     """By default, this machine alone."""
 
-    host: str = LOOPBACK
+    host: str = "127.0.0.1"
     secret: str = field(default_factory=secrets.token_hex)
     followers: Sequence[Connection] = ()  # from node 1 on
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 
 from bench.run.ranks.wire import SECRET_VARIABLE, Address
 from bench.run.workers import Send, Worker, WorkerDied, Workers
-
-LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,18 @@ class Order:
 def start_torchrun(order: Order, node_rank: int, secret: str) -> Iterator[Worker]:
     """Its only news is that it has ended. Needs `start_server`."""
     host, port = order.launcher
+    endpoint = f"[{host}]:{order.port}" if ":" in host else f"{host}:{order.port}"
     log = reachable(order.log)
     command = [
         sys.executable, "-m", "torch.distributed.run",
         f"--nnodes={order.nnodes}", f"--node-rank={node_rank}",
         f"--nproc-per-node={order.ranks_per_node}", f"--log-dir={os.devnull}",
-        "--rdzv-backend=static", f"--master-addr={host}", f"--master-port={order.port}",
+        "--rdzv-backend=static", f"--rdzv-endpoint={endpoint}",
         "--module", "bench.run.ranks.rank", host, str(port), str(log),
     ]  # fmt: skip
     cores = len(os.sched_getaffinity(0))
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // order.ranks_per_node))}
-    if host == LOOPBACK:
+    if ip_address(host).is_loopback:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     environment = {**defaults, **os.environ, **order.environment, **imports}
