@@ -32,6 +32,11 @@ class ModelConfig:
     layer_width: int | None = None  # where OPT's layers are wider than `hidden_size`
     do_layer_norm_before: bool | None = None  # OPT's
 
+    def attention_shape(self) -> tuple[int, int, int]:
+        """The heads, the key heads and their size, with the defaults filled in."""
+        width, heads = self.layer_width or self.hidden_size, self.num_attention_heads or 1
+        return heads, self.num_key_value_heads or heads, self.head_dim or width // heads
+
     def validate(self) -> None:
         require_choice("model.weights", self.weights, [RANDOM, PRETRAINED])
         require_range("model.vocab_size", self.vocab_size, 2, MAX_DIMENSION)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bench.core.point import as_typed
-from bench.core.workload import TIME_UNITS
 from bench.report.rows import Contest, Report, is_ranked
 from bench.report.text import figure
 
@@ -45,7 +44,7 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
     def cell(column: str, spell: Callable[[float], str] = "{:.2f}".format) -> str:
         return "" if row.get(column) is None else spell(row[column])
 
-    unit, per_ms = TIME_UNITS[contest.time_unit]
+    unit, per_ms = contest.time_unit
 
     def time(column: str) -> str:
         return cell(column, lambda ms: figure(ms * per_ms))

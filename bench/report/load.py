@@ -11,7 +11,7 @@ from bench.core.backend import Ceilings, Device
 from bench.core.check import Deviation
 from bench.core.errors import InputError, describe
 from bench.core.result import FORMAT_VERSION, RESULT_FILE, Outcome, Result, Status
-from bench.core.workload import TIME_UNITS, PhaseWork, Work
+from bench.core.workload import PhaseWork, Work
 from bench.report.rows import build_report
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -74,7 +74,6 @@ def _find(paths: Sequence[Path]) -> Iterator[Path]:
 
 def _to_result(record: dict[str, Any]) -> Result:
     Device(**record["provenance"]["device"])
-    TIME_UNITS[record["config"]["workload"].get("time_unit", "ms")]
     parts: dict[str, Any] = {
         "id": str(record["id"]),
         "work": _to_work(record["work"]),

@@ -9,6 +9,7 @@ import pandas as pd
 
 from bench.core.point import OPTIONAL_KEYS, as_asked, distinguishing_keys, override_key
 from bench.core.result import SHARED_DEVICE, Outcome, Result, Status
+from bench.core.workload import TIME_UNITS
 from bench.report.pool import Run, deciding_runs, measurements, metrics
 
 COLUMNS = (
@@ -29,7 +30,7 @@ class Contest:
     versions: dict[str, str]  # of all the libraries that ran
     tables: list[list[str]]  # the workload's metrics to show below the main table
     texts: dict[str, list[str]]  # by implementation, where they were asked for
-    time_unit: str = "ms"
+    time_unit: tuple[str, int] = TIME_UNITS["ms"]
 
 
 @dataclass(frozen=True)
@@ -175,16 +176,8 @@ def _contest(
         if workload.get("show_text") and run.outcome.texts
     }
     typed_keys = [key for key in setting if key in typed]
-    return Contest(
-        setting,
-        rows,
-        baseline,
-        typed_keys,
-        versions,
-        tables,
-        texts,
-        workload.get("time_unit", "ms"),
-    )
+    time_unit = TIME_UNITS[workload.get("time_unit", "ms")]
+    return Contest(setting, rows, baseline, typed_keys, versions, tables, texts, time_unit)
 
 
 def is_ranked(row: Mapping[str, Any]) -> bool:

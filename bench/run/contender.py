@@ -9,7 +9,8 @@ from hydra.utils import get_object, instantiate
 
 from bench.core.backend import Backend, Sample
 from bench.core.errors import InputError, Unavailable, describe, first_line
-from bench.core.point import HardwareConfig, as_literal
+from bench.core.hardware import HardwareConfig
+from bench.core.point import as_literal
 from bench.core.result import Status
 from bench.run.entries import Entry
 

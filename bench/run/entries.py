@@ -14,7 +14,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_choice, suggest
-from bench.core.point import HARDWARE_OF_DEVICE, as_typed
+from bench.core.hardware import HARDWARE_OF_DEVICE
+from bench.core.point import as_typed
 
 MAX_VARIANTS = 1000
 # Keys that are the harness's, with their types; all others are passed to `_target_`.

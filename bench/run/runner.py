@@ -20,7 +20,7 @@ from bench.run.ranks.group import Ranks
 from bench.run.search import Search
 from bench.run.supervisor import Observer, Supervisor
 from bench.run.survey import Question, survey
-from bench.run.task import Task, fit_to_device, require_gpus
+from bench.run.task import Task, fit_to_device
 from bench.run.trial import run_trial
 from bench.run.workers import Workers
 
@@ -45,7 +45,6 @@ class Runner:
         planned = assignment.planned
         whole = fit_to_device(planned, survey(Question.of(planned.point), lane.gpu))
         targets = list(dict.fromkeys(entry.config["_target_"] for entry in whole.runnable))
-        require_gpus(whole.point, whole.survey)
         workers = lane.workers(whole.point, targets)
         provenance = {"overrides": planned.overrides, "gpu": lane.gpu, **self.provenance}
         for replicate, entries in enumerate(assignment.runs, 1):

@@ -25,6 +25,7 @@ from bench.run.ranks.nodes import JOIN_LIMIT_S, POLL_S, Nodes, follow, gather_no
 from bench.run.ranks.wire import Address
 from bench.run.runner import Assignment, Runner
 from bench.run.survey import Question, survey
+from bench.run.task import require_gpus
 
 Order = Assignment | Question
 
@@ -102,10 +103,11 @@ class SlurmJob:
         order = self.mailbox.order(index)
         if isinstance(order, Question):
             return survey(order, None)
-        survey(Question.of(order.planned.point), None)  # from the main thread
+        point = order.planned.point
+        require_gpus(point, survey(Question.of(point), None))  # surveyed from the main thread
         provenance = self.provenance | {"slurm_job": submitit.JobEnvironment().job_id}
         progress = Progress(None, sum(map(bool, order.runs)), 1)
-        gathering = self._gathering(index, order.planned.point.hardware.nnodes)
+        gathering = self._gathering(index, point.hardware.nnodes)
         with gathering as nodes, open_lanes([None], nodes) as lanes:
             lanes.run(partial(Runner(self.launch_folder, provenance, progress).run, order))
         return None

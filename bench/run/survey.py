@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bench.core.backend import Backend, Ceilings, Device
 from bench.core.errors import InputError, describe
-from bench.core.point import HardwareConfig, Point
+from bench.core.hardware import HardwareConfig
+from bench.core.point import Point
 from bench.run.lanes import environment_for
 from bench.run.workers import Send, WorkerDied, start_worker
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from bench.core.errors import InputError
-from bench.core.point import HARDWARE_OF_DEVICE, Point
+from bench.core.hardware import HARDWARE_OF_DEVICE
+from bench.core.point import Point
 from bench.core.result import Outcome, Status
 from bench.core.workload import Work
 from bench.run.compose import blaming_workload, require_valid

@@ -57,9 +57,7 @@ class Worker:
             if self._messages.poll():
                 return self._messages.recv()
         self._await_exit(EXIT_GRACE_S)
-        if self.exit_code in (None, -signal.SIGTERM):
-            wait_for([], self._stop, STOP_GRACE_S)
-        raise WorkerDied(describe_exit(self.exit_code))
+        raise WorkerDied(explain_death(self.exit_code, self._stop))
 
     def kill(self) -> None:
         kill_group(self._pid)
@@ -183,6 +181,13 @@ def start_worker(
     workers = Workers(backend, {**os.environ, **environment})
     with closing(workers), workers.start(log, task, *arguments) as worker:
         yield worker
+
+
+def explain_death(code: int | None, stop: Connection | None) -> str:
+    """Raises Stopped instead, if a scheduler was only ending the whole launch."""
+    if code in (None, -signal.SIGTERM):
+        wait_for([], stop, STOP_GRACE_S)
+    return describe_exit(code)
 
 
 def wait_for(pipes: Sequence[Any], stop: Connection | None, timeout_s: float | None) -> list[Any]:

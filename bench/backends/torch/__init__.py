@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.core.backend import Backend
 from bench.core.errors import InputError
-from bench.core.point import HardwareConfig
+from bench.core.hardware import HardwareConfig
 
 TORCH_DEVICES = {"cpu": "cpu", "gpu": "cuda"}  # by the kind of device
 PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "warm"))

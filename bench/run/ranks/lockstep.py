@@ -1,6 +1,5 @@
 """Hears the ranks as if they were one worker, and finds the rank to blame when they part ways."""
 
-import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,11 +9,10 @@ from typing import Any
 
 from bench.core.result import Status
 from bench.run.messages import Checked, Finished, Leaving, Step
-from bench.run.processes import describe_exit
 from bench.run.ranks import wire
 from bench.run.ranks.merge import merge_outcomes
 from bench.run.team import name_ranks
-from bench.run.workers import STACK_DUMP_S, STOP_GRACE_S, WorkerDied, wait_for
+from bench.run.workers import STACK_DUMP_S, WorkerDied, explain_death, wait_for
 
 # After one rank's failure, for the others to report theirs. They may hang in a collective.
 FAILURE_GRACE_S = 1
@@ -59,8 +57,7 @@ class Lockstep:
             elif isinstance(first, Checked | Finished):
                 return replace(first, outcome=merge_outcomes([m.outcome for m in messages]))
             else:
-                is_whole = len(messages) == self._world_size
-                self.ended_together = isinstance(first, Leaving) and first.is_sound and is_whole
+                self.ended_together = isinstance(first, Leaving) and first.is_sound
                 return first
 
     def _hear(self, ranks: Iterable[int], deadline_s: float) -> dict[int, Any]:
@@ -88,10 +85,8 @@ class Lockstep:
         if not ended:
             return
         code = next(iter(ended.values()))
-        if code in (None, -signal.SIGTERM):
-            wait_for([], self._stop, STOP_GRACE_S)
         alike = [rank for rank in ended if ended[rank] == code]
-        raise WorkerDied(f"{self._name(alike)}: {describe_exit(code)}")
+        raise WorkerDied(f"{self._name(alike)}: {explain_death(code, self._stop)}")
 
     def _settle(self, setbacks: Mapping[int, wire.Setback]) -> None:
         """Unless all decline, a collective may be half done, so only the culprit is heard on."""

@@ -27,13 +27,11 @@ class Shape:
 
     @staticmethod
     def of(model: ModelConfig, value_bytes: int = 2) -> "Shape":
-        width, heads = model.layer_width or model.hidden_size, model.num_attention_heads or 1
+        width = model.layer_width or model.hidden_size
         return Shape(
             model.num_hidden_layers or 1,
             width,
-            heads,
-            model.num_key_value_heads or heads,
-            model.head_dim or width // heads,
+            *model.attention_shape(),
             model.intermediate_size or 4 * width,
             2 if model.model_type in TWO_MATRIX_MLPS else 3,
             model.hidden_size,

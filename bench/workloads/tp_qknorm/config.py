@@ -21,16 +21,12 @@ class TpQkNorm(Workload):
     layers: int = 8  # with buffers of their own, in one graph
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
-        heads = model.num_attention_heads or 1
-        return {
-            "num_attention_heads": heads,
-            "num_key_value_heads": model.num_key_value_heads or heads,
-            "head_dim": model.head_dim or (model.layer_width or model.hidden_size) // heads,
-        }
+        heads, kv_heads, head_dim = model.attention_shape()
+        return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
 
     def widths(self, model: ModelConfig) -> tuple[int, int]:
         """Of q and k, before they are split."""
-        heads, kv_heads, head_dim = self.model_keys(model).values()
+        heads, kv_heads, head_dim = model.attention_shape()
         return heads * head_dim, kv_heads * head_dim
 
     def validate(self, point: Point) -> None:

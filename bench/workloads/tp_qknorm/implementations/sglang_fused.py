@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from sglang.kernels.ops.communication.all_reduce import (
     fused_parallel_qknorm,
     get_fused_parallel_qknorm_max_occupancy,
@@ -10,6 +9,7 @@ from sglang.kernels.ops.communication.all_reduce import (
 from torch import Tensor
 
 from bench.core.errors import Unavailable
+from bench.kernels.processors import processors
 from bench.workloads.tp_qknorm.implementations.sglang_comm import open_communicator
 from bench.workloads.tp_qknorm.interface import Sizes
 
@@ -23,12 +23,11 @@ class SglangFused:
         occupancy = get_fused_parallel_qknorm_max_occupancy(
             sizes.dtype, sizes.world_size, sizes.q_width, sizes.k_width
         )
-        processors = torch.cuda.get_device_properties(sizes.device).multi_processor_count
         self._communicator = open_communicator(
             max_pull_size=0,
             max_pull_blocks=0,
             max_push_size=8 * sizes.tokens,
-            max_push_blocks=processors * occupancy,
+            max_push_blocks=processors(sizes.device) * occupancy,
         )
         self._eps, self.metrics = sizes.eps, {"occupancy": occupancy}
 
