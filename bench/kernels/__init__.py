@@ -1,15 +1,44 @@
-"""Tuned code for training loops. It needs PyTorch, and nothing of the harness."""
+"""Tuned code for training loops. Each name imports only its own framework, and no harness."""
 
-from bench.kernels.decode.decoder import Generated, GraphDecoder
-from bench.kernels.decode.weights import UnsupportedModel
-from bench.kernels.grpo.loss import GrpoOutput, fused_grpo_loss
-from bench.kernels.qknorm.norm import FusedQKNorm
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bench.kernels.errors import UnsupportedModel
+
+if TYPE_CHECKING:
+    from bench.kernels.decode.decoder import Generated, GraphDecoder
+    from bench.kernels.grpo.loss import GrpoOutput, fused_grpo_loss
+    from bench.kernels.packing.packer import pack_lengths
+    from bench.kernels.packing.packs import Packs, TrainSequence, pack_sequences
+    from bench.kernels.packing.step import PackedStep, StepReport
+    from bench.kernels.qknorm.norm import FusedQKNorm
 
 __all__ = [
     "FusedQKNorm",
     "Generated",
     "GraphDecoder",
     "GrpoOutput",
+    "PackedStep",
+    "Packs",
+    "StepReport",
+    "TrainSequence",
     "UnsupportedModel",
     "fused_grpo_loss",
+    "pack_lengths",
+    "pack_sequences",
 ]
+_MODULES = {
+    "decode.decoder": ("Generated", "GraphDecoder"),
+    "grpo.loss": ("GrpoOutput", "fused_grpo_loss"),
+    "packing.packer": ("pack_lengths",),
+    "packing.packs": ("Packs", "TrainSequence", "pack_sequences"),
+    "packing.step": ("PackedStep", "StepReport"),
+    "qknorm.norm": ("FusedQKNorm",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

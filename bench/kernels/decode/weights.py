@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from bench.kernels.errors import UnsupportedModel
+
 ACTIVATIONS = {"qwen2": "silu", "qwen3": "silu", "llama": "silu", "opt": "relu"}
 # The others change their frequencies with the length, which a table cannot follow.
 FIXED_ROPES = ("default", "linear", "llama3", "yarn")
-
-
-class UnsupportedModel(ValueError):
-    """The message names what the decoder cannot run."""
 
 
 class Linear(NamedTuple):

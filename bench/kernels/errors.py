@@ -1,0 +1,5 @@
+"""What the kernels refuse."""
+
+
+class UnsupportedModel(ValueError):
+    """The message names what cannot be run."""
