@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class Device:
-    kind: str  # "cpu" or "gpu"
-    name: str
+    kind: str  # "cpu", "gpu" or "tpu"
+    name: str  # on a mesh, these and the ceilings are of one device
     memory_bytes: int
     versions: dict[str, str]  # the framework, its compiler, the driver
 

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.errors import InputError, describe, first_line
-from bench.core.model import HEAD_KEYS, SHAPE_KEYS
+from bench.core.model import EXPERT_KEYS, HEAD_KEYS, SHAPE_KEYS
 
 CONFIG_FILE = "config.json"
 MAX_CONFIG_BYTES = 16 * 2**20
 # In order of preference. OPT-350m projects its hidden states to a narrower LM head.
-FIELDS = {name: (name,) for name in SHAPE_KEYS} | {
+FIELDS = {name: (name,) for name in (*SHAPE_KEYS, *EXPERT_KEYS)} | {
     "hidden_size": ("word_embed_proj_dim", "hidden_size", "d_model", "n_embd"),
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "intermediate_size": ("intermediate_size", "ffn_dim", "n_inner"),
     "layer_width": ("hidden_size",),
+    "num_experts": ("num_experts", "num_local_experts"),
 }
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
@@ -29,7 +30,7 @@ def model_name(model_id: str | None) -> str:
 
 
 def model_shape(model_id: str | None, name: str) -> int | str | None:
-    """One of SHAPE_KEYS. Those that only some workloads need may be None."""
+    """One of FIELDS. Those that only some workloads need may be None."""
     config = _read(model_name(model_id))[1]
     kind = str if name == "model_type" else int
     value = next((config[key] for key in FIELDS[name] if isinstance(config.get(key), kind)), None)

@@ -32,6 +32,11 @@ class ModelConfig:
     layer_width: int | None = None  # where OPT's layers are wider than `hidden_size`
     do_layer_norm_before: bool | None = None  # OPT's
 
+    # For workloads that build a mixture of experts from its shapes.
+    num_experts: int | None = None
+    num_experts_per_tok: int | None = None
+    moe_intermediate_size: int | None = None  # of one expert
+
     def attention_shape(self) -> tuple[int, int, int]:
         """The heads, the key heads and their size, with the defaults filled in."""
         width, heads = self.layer_width or self.hidden_size, self.num_attention_heads or 1
@@ -47,4 +52,7 @@ class ModelConfig:
 
 HEAD_KEYS = ("hidden_size", "vocab_size")
 _SOURCE_KEYS = ("name", "tiny", "id", "repo", "weights")
-SHAPE_KEYS = tuple(entry.name for entry in fields(ModelConfig) if entry.name not in _SOURCE_KEYS)
+EXPERT_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
+SHAPE_KEYS = tuple(
+    entry.name for entry in fields(ModelConfig) if entry.name not in (*_SOURCE_KEYS, *EXPERT_KEYS)
+)

@@ -26,7 +26,7 @@ SEARCH_CEILINGS = {"seq_len": MAX_SIZE, "batch_size": MAX_BATCH_SIZE}  # by `fin
 # Keys of a point's identity that are usually null, and that a stored result may lack.
 OPTIONAL_KEYS = (
     "hardware.memory_limit_gib", "hardware.world_size", "hardware.nnodes", "hardware.share_device",
-    "find_max", "model.weights",
+    "hardware.mesh", "find_max", "model.weights",
 )  # fmt: skip
 
 
@@ -78,14 +78,26 @@ class Point:
             sizes = [axis for axis in SEARCH_CEILINGS if axis in self.workload.axes]
             require_choice("find_max", self.find_max, sizes)
         self.hardware.validate()
-        if self.hardware.launcher and not self.workload.distributed:
-            raise InputError(
-                f"hardware={self.hardware.name}: workload {self.workload.name} is not distributed, "
-                "so every rank would run all of it; to spread its points, use hardware.devices"
-            )
+        self._require_fitting_hardware()
         self.measure.validate()
         require_choice("workload.time_unit", self.workload.time_unit, TIME_UNITS)
         self.workload.validate(self)
+
+    def _require_fitting_hardware(self) -> None:
+        hardware, workload = self.hardware, self.workload
+        if hardware.mesh and not workload.sharded:
+            other = "multi_gpu" if workload.distributed else "auto"
+            cause = f"does not run on a mesh; use hardware={other}"
+        elif hardware.mesh or not hardware.launcher or workload.distributed:
+            return
+        elif workload.sharded:
+            cause = f"runs on a mesh, not as ranks; use hardware={hardware.device}_mesh"
+        else:
+            cause = (
+                "is not distributed, so every rank would run all of it; "
+                "to spread its points, use hardware.devices"
+            )
+        raise InputError(f"hardware={hardware.name}: workload {workload.name} {cause}")
 
     def identity(self) -> dict[str, Any]:
         """What is computed, and where, under the command line's keys."""

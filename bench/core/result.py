@@ -68,6 +68,8 @@ class Outcome:
         self.peak_memory_bytes = input_bytes + meter.peak_bytes
         self.extra_memory_bytes = max(0, meter.peak_bytes - output_bytes)
         self.held_memory_bytes = {name: input_bytes + n for name, n in meter.held_bytes.items()}
+        if getattr(meter, "is_upper_bound", False):
+            self.flag("peak_is_bound")
 
     def flag(self, *flags: str) -> None:
         self.flags = sorted({*self.flags, *flags})

@@ -27,13 +27,15 @@ class PhaseWork:
     steps: int | None = None  # gives the column `<phase>_step_ms`
 
     def floor_ms(self, ceilings: Ceilings) -> float:
+        if not ceilings.gemm_flops_per_s:  # no device could be opened
+            return 0.0
         compute_s = self.flops / ceilings.gemm_flops_per_s
         return 1e3 * max(compute_s, self.bytes_moved / ceilings.copy_bytes_per_s)
 
 
 @dataclass(frozen=True)
 class Work:
-    """The least that one call must do, on each rank."""
+    """The least that one call must do, on each rank or each device of a mesh."""
 
     flops: float
     bytes_moved: float
@@ -41,6 +43,7 @@ class Work:
     counts: dict[str, float]  # each becomes the column `<name>_per_s`
     phases: dict[str, PhaseWork] = field(default_factory=dict)  # that follow one another
     repeats: int = 1  # how often what `prepare` returns does all this; a sample is their mean
+    has_mfu: bool = False  # gives the column `mfu`: these FLOPs' rate over the GEMM rate
 
     def floor_ms(self, ceilings: Ceilings) -> float:
         whole_ms = PhaseWork(self.flops, self.bytes_moved).floor_ms(ceilings)
@@ -75,6 +78,12 @@ class Problem(Inputs, Protocol):
         """Unchecked work to time in the same rounds; each gives the column `<name>_ratio`."""
 
 
+class Solution(Protocol):
+    """A point's reference, small enough to pickle, for workers that must not compute it."""
+
+    def build(self, point: Point, device: Device) -> Problem: ...
+
+
 @runtime_checkable
 class Probing(Protocol):
     """A problem whose first check wants more outputs than a timed call makes."""
@@ -84,7 +93,7 @@ class Probing(Protocol):
 
 @runtime_checkable
 class Describing(Protocol):
-    """A problem with more to say of outputs that have passed the check."""
+    """A problem with more to say of outputs that are timed."""
 
     def metrics(self, outputs: Any) -> dict[str, float]:
         """By column."""
@@ -98,6 +107,7 @@ class Workload:
     """The schema of a `conf/workload` file. Subclasses add settings, and import no framework."""
 
     distributed: ClassVar[bool] = False  # it runs as ranks, in the framework's default group
+    sharded: ClassVar[bool] = False  # it runs on a mesh of devices
     replayed: ClassVar[bool] = False  # a GPU times its calls as replays of a CUDA graph
 
     _target_: str = MISSING
@@ -131,6 +141,14 @@ class Workload:
 
     def build(self, point: Point, device: Device) -> Problem:
         raise NotImplementedError
+
+    def solve(self, point: Point, device: Device) -> Solution | None:
+        """Where each implementation gets a process, this runs once, and stands in for `build`."""
+        return None
+
+    def preview(self, point: Point) -> list[str]:
+        """Lines for `dry_run`, which knows no device."""
+        return []
 
     def build_inputs(self, point: Point, device: Device) -> Inputs:
         """For the unchecked tries of `find_max`; worth overriding where the reference is slow."""

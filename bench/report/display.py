@@ -12,6 +12,7 @@ FLAG_MEANINGS = {
     "few_samples": "under 6 samples, so the interval is only their range",
     "not_interleaved": "timed apart from its peers, so drift can favour either",
     "other_processes": "other processes used the device during timing",
+    "peak_is_bound": "the inputs or the reference set the process's peak, so its own is no higher",
     "recompiled": "a timed call included compilation",
     "shared_device": "ranks took turns on a GPU, so this shows correctness and is not ranked",
     "single_call": "the checked first call is the only sample, less its compile time",
@@ -72,8 +73,8 @@ def figures(report: Report, contest: Contest, row: dict[str, Any]) -> dict[str, 
 
 
 def metric_tables(report: Report, contest: Contest) -> Iterator[list[dict[str, str]]]:
-    """The workload's own tables: of each `ok` row, its cells by heading."""
-    rows = [row for row in contest.rows if row["status"] == "ok"]
+    """The workload's own tables: of each timed row, its cells by heading."""
+    rows = [row for row in contest.rows if row.get("samples")]
     for columns in (_measured(contest, table) for table in contest.tables):
         if rows and columns:
             yield [

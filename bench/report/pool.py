@@ -86,6 +86,11 @@ def _series(run: Run) -> Iterator[tuple[str, list[float]]]:
             yield f"{name}_ratio", [median(outcome.samples_ms) / median(times)]
     for name, size in outcome.held_memory_bytes.items():
         yield f"{name}_gib", [size / GIB]
+    if outcome.compile_ms:
+        yield "compile_ms", [outcome.compile_ms]
+    if result.work.has_mfu and outcome.samples_ms:
+        gemm_ms = 1e3 * result.work.flops / result.ceilings.gemm_flops_per_s
+        yield "mfu", [gemm_ms / ms for ms in outcome.samples_ms]
     if outcome.rank_samples_ms:
         yield "rank_spread_ms", [max(times) - min(times) for times in outcome.rank_samples_ms]
     for rank, size in enumerate(outcome.rank_peak_memory_bytes):

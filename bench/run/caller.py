@@ -27,9 +27,10 @@ class Caller:
 
     def set_up(self, name: str) -> float:
         self._send(Step("setting up", name, limited=True))
+        arguments = self._problem.setup_arguments()
         started_s = time.perf_counter()
         self._contenders[name] = Contender(self._entries[name])
-        self._contenders[name].step("setup", *self._problem.setup_arguments())
+        self._contenders[name].step("setup", *arguments)
         return 1e3 * (time.perf_counter() - started_s)
 
     def call(self, name: str, activity: str, probe: bool = False) -> tuple[Sample, Any]:

@@ -12,7 +12,7 @@ from hydra._internal.utils import get_args_parser
 from bench.core.command import parse_arguments, run_command
 from bench.core.errors import InputError, printable
 from bench.core.point import override_key
-from bench.run.compose import CONF_DIR, CONFIG_NAME, HYDRA_VERSION, composing
+from bench.run.compose import CONF_DIR, CONFIG_NAME, HYDRA_VERSION, blaming_workload, composing
 from bench.run.multirun import name_launch_folder
 from bench.run.plan import Planned, label_points, plan_points
 
@@ -83,4 +83,8 @@ def _list_points(plan: Sequence[Planned]) -> int:
     labels = label_points([planned.point for planned in plan])
     for planned, label in zip(plan, labels, strict=True):
         print(printable(f"{label}: {', '.join(entry.name for entry in planned.entries)}"))
+        with blaming_workload(planned.point):
+            lines = planned.point.workload.preview(planned.point)
+        for line in lines:
+            print(f"  {printable(line)}")
     return 0

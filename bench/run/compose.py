@@ -1,5 +1,6 @@
 """From Hydra overrides to a validated point, or one line on what is wrong with them."""
 
+import math
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -43,9 +44,21 @@ def _for_node(each: int, world_size: int | None, nnodes: int) -> int | None:
     return None if world_size is None else each * max(1, world_size // max(1, nnodes))
 
 
+def _if_several(count: int, value: object) -> object:
+    return value if count > 1 else None
+
+
+def _for_mesh(each: int, mesh: Sequence[object], nnodes: int) -> int | None:
+    """As `_for_node`, for a mesh's devices."""
+    sizes = [size for size in mesh or () if isinstance(size, int)]
+    return _for_node(each, math.prod(sizes) if min(sizes, default=0) > 0 else None, nnodes)
+
+
 ConfigStore.instance().store(name="point_schema", node=Point)
 OmegaConf.register_new_resolver("if_tiny", _if_tiny, replace=True)
 OmegaConf.register_new_resolver("for_node", _for_node, replace=True)
+OmegaConf.register_new_resolver("if_several", _if_several, replace=True)
+OmegaConf.register_new_resolver("for_mesh", _for_mesh, replace=True)
 OmegaConf.register_new_resolver("hub_name", model_name, replace=True)
 OmegaConf.register_new_resolver("hub_shape", model_shape, replace=True)
 OmegaConf.register_new_resolver(

@@ -22,7 +22,7 @@ MAX_VARIANTS = 1000
 RESERVED = {
     "requires": (list, "a list such as [trl>=1.20]"),
     "install": (str, "a command"),
-    "device": (str, "cpu or gpu"),
+    "device": (str, "cpu, gpu or tpu"),
     "enabled": (bool, "true or false"),
     "known_issue": (str, "a text"),
     "variants": (dict, "a mapping such as {chunk:[1024,4096]}"),

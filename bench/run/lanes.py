@@ -50,7 +50,7 @@ class Lane:
         """For a point that is `on_device`."""
         backend, hardware, environment = point.workload.backend, point.hardware, self._environment
         ranks = hardware.launcher and (hardware.world_size, hardware.nnodes, hardware.share_device)
-        key = repr((backend, hardware.device, ranks, targets, environment))
+        key = repr((backend, hardware.device, ranks, ranks and hardware.mesh, targets, environment))
         for other, workers in self._workers.items():
             if isinstance(workers, Workers):
                 workers.settle()

@@ -16,6 +16,7 @@ from bench.run.agenda import Agenda, make_agenda, whole_agenda
 from bench.run.lanes import open_lanes, select_gpus
 from bench.run.multirun import LocalJobs, calling_back, master_config, uses_slurm
 from bench.run.plan import Planned
+from bench.run.processes import start_shared_server
 from bench.run.progress import Progress, say
 from bench.run.provenance import launch_provenance, program_words
 from bench.run.ranks.nodes import Nodes, follow, gather_nodes, shared_secret
@@ -59,6 +60,7 @@ class Launch:
         return summarise(self._folder, self._agenda.earlier, say)
 
     def _run_here(self) -> None:
+        start_shared_server({planned.point.workload.backend for planned in self._plan})
         gpus = select_gpus(self._plan[0].point.hardware.devices)
         gathering = _gathering([planned.point.hardware for planned in self._plan])
         agenda = self._agenda = make_agenda(self._plan, partial(_survey_all, gpus), self._history())

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import forkserver
@@ -35,6 +35,16 @@ def start_server(backend: str | None) -> None:
     finally:
         set_environment(environment)
         signal.signal(signal.SIGINT, handler)
+
+
+def start_shared_server(backends: Collection[str]) -> None:
+    """Of several frameworks it imports none, so that no worker inherits another's."""
+    if len(set(backends)) > 1:
+        start_server(None)
+
+
+def is_isolating(backend: str) -> bool:
+    return bool(getattr(import_module(backend), "ISOLATES", False))
 
 
 def set_environment(environment: Mapping[str, str]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from bench.core.result import Outcome, Result
@@ -13,8 +14,9 @@ from bench.run import store
 from bench.run.entries import Entry
 from bench.run.fit import run_fit
 from bench.run.lanes import Lane
-from bench.run.messages import Checked, Finished, Job, Step
+from bench.run.messages import Checked, Finished, Job, Stage, Step
 from bench.run.plan import Planned
+from bench.run.processes import is_isolating
 from bench.run.progress import Progress, RunProgress
 from bench.run.ranks.group import Ranks
 from bench.run.search import Search
@@ -96,7 +98,13 @@ class _Run:
         job = Job(
             task.point, task.runnable, outcomes, task.single_call, self.folder, task.work.repeats
         )
-        Supervisor(job, partial(self.workers.start, self.log, job_of_worker), observe).run()
+        start = partial(self.workers.start, self.log, job_of_worker)
+        if job_of_worker is run_trial and is_isolating(task.point.workload.backend):
+            with TemporaryDirectory(prefix="rlsweep-", ignore_cleanup_errors=True) as scratch:
+                job = replace(job, stage=Stage.SOLVE, scratch=Path(scratch))
+                Supervisor(job, start, observe).run()
+        else:
+            Supervisor(job, start, observe).run()
 
     @property
     def log(self) -> Path:

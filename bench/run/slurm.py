@@ -8,6 +8,7 @@ from typing import Any
 
 from bench.core.command import warn
 from bench.core.errors import InputError
+from bench.core.hardware import ALL_GPUS
 from bench.report.load import each_result
 from bench.run import store
 from bench.run.plan import Planned
@@ -32,6 +33,8 @@ class Cluster:
             raise InputError("hardware.devices: is for this machine; Slurm gives each job its GPU")
         if any(p.point.hardware.launcher and not p.point.hardware.world_size for p in plan):
             raise InputError("hardware.world_size: give one, so that Slurm knows what to allocate")
+        if any(ALL_GPUS in (p.point.hardware.mesh or ()) for p in plan):
+            raise InputError("hardware.mesh: give both sizes, so that Slurm knows what to allocate")
         if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
             raise InputError("hydra/launcher=slurm: finds no sbatch; launch from a login node")
         self._plan, self._folder = plan, folder

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from bench.core.result import Outcome, Status
-from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
+from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Solved, Stage, Step
 from bench.run.workers import Receiver, WorkerDied
 
 # `timeout_s` is for an implementation's calls. Imports and the reference get at least this.
@@ -21,13 +21,23 @@ class Supervisor:
     ) -> None:
         self._job, self._start, self._observe = job, start, observe
         self._known = deepcopy(job.outcomes)  # the latest news of each
-        self._groups = [[entry.name for entry in job.entries]]  # each gets a worker
+        self._groups: list[list[str]] = []  # each gets a worker
+        self._passed: list[str] = []  # on to the next stage
         self._apart: set[str] = set()
 
     def run(self) -> None:
+        names = self._run_stage(self._job.stage, [[entry.name for entry in self._job.entries]])
+        names = self._run_stage(Stage.CHECK, [[name] for name in names])
+        self._run_stage(Stage.TIME, [names])
+
+    def _run_stage(self, stage: Stage, groups: list[list[str]]) -> list[str]:
+        """Returns those that it leaves for the next."""
+        self._job = replace(self._job, stage=stage, outcomes=deepcopy(self._known))
+        self._groups, self._passed = groups, []
         while self._groups:
             if names := self._groups.pop(0):
                 self._run_worker(names)
+        return self._passed
 
     def _run_worker(self, names: list[str]) -> None:
         """Removes from `names` those that it settles, and queues the rest."""
@@ -43,6 +53,9 @@ class Supervisor:
                     if isinstance(message, Step):
                         step = message
                     self._handle(message, names)
+                if job.stage in (Stage.SOLVE, Stage.CHECK):
+                    self._passed += names
+                    return
         except TimeoutError as culprit:
             cause = f"{culprit}: ran past {self._limit_s(step):g} s".removeprefix(": ")
             advice = "; raise timeout_s if it is only slow"
@@ -51,8 +64,12 @@ class Supervisor:
             self._blame(step, names, Status.CRASHED, f"{death} ({step.activity})")
         self._groups.insert(0, names)
 
-    def _handle(self, message: Step | Checked | Finished | Apart, names: list[str]) -> None:
-        if isinstance(message, Apart):
+    def _handle(
+        self, message: Step | Solved | Checked | Finished | Apart, names: list[str]
+    ) -> None:
+        if isinstance(message, Solved):
+            self._job = replace(self._job, solution=message.solution)
+        elif isinstance(message, Apart):
             names.remove(message.name)
             self._apart.add(message.name)
             self._groups.append([message.name])

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from bench.core.backend import Backend, Ceilings, Device
-from bench.core.errors import InputError, describe
+from bench.core.errors import InputError, Unavailable, describe
 from bench.core.hardware import HardwareConfig
 from bench.core.point import Point
 from bench.run.lanes import environment_for
@@ -23,6 +23,7 @@ class Survey:
     has_fast_gemm: bool
     ceilings: Ceilings
     gpus: int = 0  # that a process here can see
+    obstacle: str | None = None  # the framework is missing, so nothing else here is known
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,15 @@ class Question:
     hardware: str
     device: str
     dtype: str
+    mesh: tuple[int, int] | None = None
+    nnodes: int = 1  # of the mesh
 
     @staticmethod
     def of(point: Point) -> "Question":
         hardware = point.hardware
         device = hardware.device if hardware.devices is None else "gpu"
-        return Question(point.workload.backend, hardware.name, device, point.dtype or "auto")
+        mesh = (hardware.mesh_shape, hardware.nnodes) if hardware.mesh else (None, 1)
+        return Question(point.workload.backend, hardware.name, device, point.dtype or "auto", *mesh)
 
 
 def open_backend(package: str, hardware: HardwareConfig) -> Backend:
@@ -46,10 +50,13 @@ def open_backend(package: str, hardware: HardwareConfig) -> Backend:
     return backend
 
 
-def open_backend_for(point: Point) -> Backend:
+def open_backend_for(point: Point, scratch: Path | None = None) -> Backend:
     """On one device, a distributed workload gets a group of one rank."""
+    package = import_module(point.workload.backend)
     if point.workload.distributed:
-        import_module(point.workload.backend).join_ranks(point.hardware)
+        package.join_ranks(point.hardware)
+    if scratch and hasattr(package, "share_compilations"):
+        package.share_compilations(scratch)
     return open_backend(point.workload.backend, point.hardware)
 
 
@@ -70,7 +77,8 @@ def survey(question: Question, gpu: str | None) -> Survey:
 
 def _measure(send: Send, question: Question) -> None:
     try:
-        hardware = HardwareConfig(question.hardware, question.device)
+        hardware = HardwareConfig(question.hardware, question.device, nnodes=question.nnodes)
+        hardware.mesh = list(question.mesh) if question.mesh else None
         backend, dtype = open_backend(question.backend, hardware), question.dtype
         if dtype == "auto":
             dtype = "bf16" if backend.has_fast_gemm("bf16") else "fp32"
@@ -79,6 +87,10 @@ def _measure(send: Send, question: Question) -> None:
         send(Survey(backend.device, dtype, backend.has_fast_gemm(dtype), ceilings, gpus))
     except InputError as error:
         send(error)
+    except Unavailable as error:
+        device = Device(question.device.replace("auto", "cpu"), "no device", 0, {})
+        dtype = question.dtype.replace("auto", "bf16")
+        send(Survey(device, dtype, True, Ceilings(0, 0, 0), obstacle=str(error)))
     except Exception as error:
         send(_unusable(question, error))
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from bench.core.errors import InputError
-from bench.core.hardware import HARDWARE_OF_DEVICE
+from bench.core.hardware import ALL_GPUS, HARDWARE_OF_DEVICE, TORCHRUN
 from bench.core.point import Point
 from bench.core.result import Outcome, Status
 from bench.core.workload import Work
@@ -58,6 +58,8 @@ class Task:
 
     @property
     def estimate(self) -> Estimate:
+        if self.survey.obstacle:
+            return Estimate(0, 0, 0)
         measure = self.point.measure
         compute_s = self.work.flops / self.survey.ceilings.mixed_gemm_flops_per_s
         floor_s = max(compute_s, self.floor_ms / 1e3) * self.work.repeats
@@ -104,6 +106,9 @@ def on_device(point: Point, survey: Survey) -> Point:
     hardware = replace(hardware, name=name, device=kind)
     if hardware.launcher and hardware.world_size is None:
         hardware.world_size = max(1, survey.gpus) * hardware.nnodes
+    if hardware.mesh and hardware.mesh[0] == ALL_GPUS:
+        fewest, tp = hardware.mesh_shape
+        hardware.mesh = [fewest * max(1, survey.gpus // hardware.devices_per_node), tp]
     return replace(point, hardware=hardware, dtype=point.dtype and survey.dtype)
 
 
@@ -128,9 +133,9 @@ def fit_to_device(planned: Planned, survey: Survey) -> Task:
     room = "the device has" if room_bytes == survey.device.memory_bytes else "a rank's share is"
     if room_bytes == point.hardware.memory_limit_bytes:
         room = "the limit is"
-    refusals = {}
+    refusals, as_ranks = {}, point.hardware.launcher == TORCHRUN
     for entry in planned.entries:
-        if obstacle := entry.obstacle(survey.device, bool(point.hardware.launcher)):
+        if obstacle := survey.obstacle or entry.obstacle(survey.device, as_ranks):
             refusals[entry.name] = (Status.UNAVAILABLE, obstacle)
         elif resident_bytes > room_bytes:
             refusals[entry.name] = (

@@ -1,8 +1,9 @@
 """A worker's job: check each implementation alone, time them together, and check again."""
 
+import pickle
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from bench.run.contender import (
     limiting_memory,
     require_within_limit,
 )
-from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Step
+from bench.run.messages import Apart, Checked, Finished, Job, Leaving, Solved, Stage, Step
 from bench.run.survey import open_backend_for
 from bench.run.team import ALONE, Team
 from bench.run.workers import Send
@@ -46,21 +47,15 @@ class Trial:
         self._entries = {entry.name: entry for entry in job.entries}
         self._open = dict(job.outcomes)  # neither finished nor sent apart
         self._crowded = False  # whether memory is held that is not the running implementation's
-        self._backend = open_backend_for(job.point)
+        self._backend = open_backend_for(job.point, job.scratch)
 
     def run(self) -> bool:
         """Returns whether the device is fit for another job."""
-        point = self._job.point
         try:
-            self._send(Step("making the inputs and the reference"))
-            self._problem: Problem = point.workload.build(point, self._backend.device)
-            self._caller = Caller(self._send, self._job, self._team, self._backend, self._problem)
-            self._check_each_alone()
-            if self._open:
-                self._crowded = len(self._open) > 1
-                self._warm_up()
-                self._time_in_rounds()
-                self._check_again()
+            if self._job.stage == Stage.SOLVE:
+                self._solve()
+            else:
+                self._contest()
         except _DeviceLost:
             return False
         except Exception as error:
@@ -69,6 +64,25 @@ class Trial:
             for name in list(self._open):
                 self._fail(name, *failure)
         return not self._team.is_dissolved
+
+    def _solve(self) -> None:
+        self._send(Step("making the reference"))
+        solution = self._job.point.workload.solve(self._job.point, self._backend.device)
+        self._send(Solved(None if solution is None else pickle.dumps(solution)))
+
+    def _contest(self) -> None:
+        job = self._job
+        self._send(Step("making the inputs" + " and the reference" * (not job.solution)))
+        builder = pickle.loads(job.solution) if job.solution else job.point.workload
+        self._problem: Problem = builder.build(job.point, self._backend.device)
+        self._caller = Caller(self._send, job, self._team, self._backend, self._problem)
+        if job.stage != Stage.TIME:
+            self._check_each_alone()
+        if self._open and job.stage != Stage.CHECK:
+            self._crowded = len(self._open) > 1
+            self._warm_up()
+            self._time_in_rounds()
+            self._check_again()
 
     def _check_each_alone(self) -> None:
         resident = self._backend.release_memory()
@@ -129,14 +143,18 @@ class Trial:
         if outcome.status == Status.OK and isinstance(self._problem, Describing):
             outcome.metrics = self._problem.metrics(outputs)
             outcome.texts = self._problem.texts(outputs)
+        elif self._measure.time_wrong and isinstance(self._problem, Describing):
+            with suppress(Exception):  # wrong outputs can be of any shape
+                outcome.metrics = self._problem.metrics(outputs)
         self._caller.close(name)
 
     def _warm_up(self) -> None:
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
                 self._caller.set_up(name)
+                if self._is_replayed or self._job.stage == Stage.TIME:
+                    self._caller.call(name, "warming up")  # what is done once must not be timed
                 if self._is_replayed:
-                    self._caller.call(name, "warming up")  # what is done once must not be recorded
                     self._caller.record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):

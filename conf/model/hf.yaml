@@ -13,3 +13,6 @@ max_position_embeddings: ${hub_shape:${.id},max_position_embeddings}
 tie_word_embeddings: ${hub_shape:${.id},tie_word_embeddings}
 layer_width: ${hub_shape:${.id},layer_width}
 do_layer_norm_before: ${hub_shape:${.id},do_layer_norm_before}
+num_experts: ${hub_shape:${.id},num_experts}
+num_experts_per_tok: ${hub_shape:${.id},num_experts_per_tok}
+moe_intermediate_size: ${hub_shape:${.id},moe_intermediate_size}

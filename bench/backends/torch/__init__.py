@@ -21,10 +21,10 @@ def keeping_forkable() -> AbstractContextManager[None]:
 
 
 def start_driver(device_kind: str) -> None:
-    from bench.backends.torch.forking import cuda_driver
+    from bench.backends.nvidia import start_cuda
 
-    if device_kind == "gpu" and (driver := cuda_driver()):
-        driver.cuInit(0)  # a failure shows again when the backend is opened
+    if device_kind == "gpu":
+        start_cuda()  # a failure shows again when the backend is opened
 
 
 def open_backend(hardware: HardwareConfig) -> Backend:

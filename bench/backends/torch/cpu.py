@@ -2,17 +2,16 @@
 
 import gc
 import platform
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import psutil
 import torch
 
+from bench.backends.host import LoadMonitor, limit_to_free_memory
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.backends.torch.ranks import company
 from bench.core.backend import Device, Sample
@@ -37,7 +36,7 @@ class CpuBackend(TorchBackend):
         model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
         name = f"{model} ({torch.get_num_threads()} threads)"
         self.device = Device("cpu", name, psutil.virtual_memory().total, framework_versions())
-        _limit_memory()
+        limit_to_free_memory(1 + len(company.neighbours))
 
     def mark(self) -> float:
         return time.perf_counter()
@@ -85,8 +84,8 @@ class CpuBackend(TorchBackend):
     def is_usable(self) -> bool:
         return True
 
-    def monitor(self) -> "LoadMonitor":
-        return LoadMonitor()
+    def monitor(self) -> LoadMonitor:
+        return LoadMonitor([seat.pid for seat in company.neighbours])
 
 
 class AllocationMeter:
@@ -112,39 +111,3 @@ def _recording_operators(enabled: bool) -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._enable_record_function(not enabled)
-
-
-class LoadMonitor:
-    """Flags other processes that took a quarter of the machine."""
-
-    def __init__(self) -> None:
-        self._started_s = time.monotonic()
-        self._others_s = self._others_cpu_s()
-
-    def poll(self) -> None:
-        """The kernel's counters add up by themselves."""
-
-    def flags(self) -> set[str]:
-        # The counters tick in hundredths of a second, so short spans are not judged closely.
-        capacity_s = max(time.monotonic() - self._started_s, 1) * (psutil.cpu_count() or 1)
-        busy = self._others_cpu_s() - self._others_s > capacity_s / 4
-        return {"other_processes"} if busy else set()
-
-    @staticmethod
-    def _others_cpu_s() -> float:
-        machine, own_s = psutil.cpu_times(), 0.0
-        for pid in (None, *(seat.pid for seat in company.neighbours)):
-            with suppress(psutil.NoSuchProcess):  # in another container of the same name
-                own = psutil.Process(pid).cpu_times()
-                own_s += own.user + own.system + own.children_user + own.children_system
-        return machine.user + machine.nice + machine.system - own_s
-
-
-def _limit_memory() -> None:
-    """Makes an allocation past the free memory raise, before the kernel kills something."""
-    if sys.platform == "linux":
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        share = psutil.virtual_memory().available // (1 + len(company.neighbours))
-        limit = psutil.Process().memory_info().data + share
-        if soft == resource.RLIM_INFINITY or limit < soft:
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -2,29 +2,20 @@
 
 import gc
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import pynvml
 import torch
 
+from bench.backends.nvidia import NvmlMonitor, driver_version
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.backends.torch.ranks import company
 from bench.core.backend import Device, Sample
 from bench.core.phases import record_moments
 from bench.core.result import SHARED_DEVICE
 
-THROTTLE_REASONS = (
-    pynvml.nvmlClocksThrottleReasonSwPowerCap
-    | pynvml.nvmlClocksThrottleReasonHwSlowdown
-    | pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
-    | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
-    | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
-)
-POLL_INTERVAL_S = 0.1
 HEAD_START_CYCLES = 1_000_000  # the GPU idles while the host queues a replay and its events
 
 
@@ -42,13 +33,12 @@ class CudaBackend(TorchBackend):
 
         super().__init__()
         properties = torch.cuda.get_device_properties(self.torch_device)
-        pynvml.nvmlInit()
         self._uuid = f"GPU-{properties.uuid}"  # NVML's indices ignore CUDA_VISIBLE_DEVICES
         versions = {
             **framework_versions(),
             "triton": triton.__version__,
             "cuda": str(torch.version.cuda),
-            "driver": pynvml.nvmlSystemGetDriverVersion(),
+            "driver": driver_version(),
         }
         self.device = Device("gpu", properties.name, properties.total_memory, versions)
         self.gpus = torch.cuda.device_count()
@@ -122,8 +112,9 @@ class CudaBackend(TorchBackend):
             return False
         return True
 
-    def monitor(self) -> "NvmlMonitor":
-        return NvmlMonitor(self._uuid)
+    def monitor(self) -> NvmlMonitor:
+        flags = [SHARED_DEVICE] * company.shares_gpus
+        return NvmlMonitor(self._uuid, own_processes=1 + len(company.neighbours), flags=flags)
 
 
 def _load_cublas(device: int) -> None:
@@ -147,30 +138,3 @@ class PeakMeter:
 
     def forget_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()
-
-
-class NvmlMonitor:
-    """Flags a power or heat limit on the clocks, and other processes on the device."""
-
-    def __init__(self, uuid: str) -> None:
-        self._uuid = uuid
-        self._flags = {SHARED_DEVICE} if company.shares_gpus else set()
-        self._next_poll_s = 0.0
-
-    def poll(self) -> None:
-        if time.monotonic() < self._next_poll_s:
-            return
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLE_REASONS:
-                self._flags.add("throttled")
-            # Counted, because in a container NVML's process ids are not ours.
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            if len(processes) > 1 + len(company.neighbours):
-                self._flags.add("other_processes")
-        except pynvml.NVMLError:  # MIG slices and some virtual GPUs do not answer
-            self._flags.add("unmonitored")
-        self._next_poll_s = time.monotonic() + POLL_INTERVAL_S
-
-    def flags(self) -> set[str]:
-        return self._flags

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from bench.backends.torch.forking import cuda_driver
+from bench.backends.nvidia import cuda_driver
 
 # These are Triton's internals, and a release that moves them costs only time.
 with suppress(Exception):

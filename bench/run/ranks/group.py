@@ -8,7 +8,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from bench.core.hardware import HardwareConfig
+from bench.core.hardware import TORCHRUN, HardwareConfig
+from bench.run.processes import is_isolating
 from bench.run.ranks import wire
 from bench.run.ranks.lockstep import Lockstep
 from bench.run.ranks.nodes import POLL_S, Nodes
@@ -49,7 +50,7 @@ class Ranks:
             lockstep.tell((task, arguments))
             yield lockstep
         finally:
-            if not (lockstep and lockstep.ended_together):
+            if not (lockstep and lockstep.ended_together) or is_isolating(self._backend):
                 self.close()
 
     def close(self) -> None:
@@ -71,7 +72,8 @@ class Ranks:
             with wire.listen((host, 0)) as placeholder:
                 free_port = placeholder.getsockname()[1]
             shape = (hardware.nnodes, hardware.ranks_per_node)
-            order = Order(*shape, listener.getsockname()[:2], free_port, self._environment, log)
+            address, uses_torchrun = listener.getsockname()[:2], hardware.launcher == TORCHRUN
+            order = Order(*shape, address, free_port, self._environment, log, uses_torchrun)
             self._admit(listener, self._cleanup.enter_context(self._nodes.running(order)))
         lockstep = Lockstep(self._connections, self._stop)
         lockstep.tell((self._backend, hardware))

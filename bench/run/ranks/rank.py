@@ -1,4 +1,4 @@
-"""What torchrun runs: a keeper that talks to the launcher, and the rank as its child.
+"""What a node starts: a keeper that talks to the launcher, and the rank as its child.
 
 The keeper outlives its rank, so that it can say how the rank ended, and so that torchrun does not
 end the others before the launcher knows which was first.

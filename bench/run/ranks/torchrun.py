@@ -1,4 +1,4 @@
-"""One node's torchrun agent, in a worker so that it cannot outlive the launcher."""
+"""One node's torchrun agent or lone rank, in a worker so that it cannot outlive the launcher."""
 
 import os
 import subprocess
@@ -20,9 +20,10 @@ class Order:
     nnodes: int
     ranks_per_node: int
     launcher: Address  # where the ranks report
-    port: int  # of torchrun's store, on the same host
+    port: int  # of torchrun's store or JAX's coordinator, on the same host
     environment: Mapping[str, str]  # beyond the node's own
     log: Path
+    uses_torchrun: bool = True  # or else the node has one rank, which is started directly
 
 
 @contextmanager
@@ -31,19 +32,22 @@ def start_torchrun(order: Order, node_rank: int, secret: str) -> Iterator[Worker
     host, port = order.launcher
     endpoint = f"[{host}]:{order.port}" if ":" in host else f"{host}:{order.port}"
     log = reachable(order.log)
-    command = [
-        sys.executable, "-m", "torch.distributed.run",
+    rank = ["bench.run.ranks.rank", host, str(port), str(log)]
+    torchrun = [
+        "torch.distributed.run",
         f"--nnodes={order.nnodes}", f"--node-rank={node_rank}",
         f"--nproc-per-node={order.ranks_per_node}", f"--log-dir={os.devnull}",
-        "--rdzv-backend=static", f"--rdzv-endpoint={endpoint}",
-        "--module", "bench.run.ranks.rank", host, str(port), str(log),
+        "--rdzv-backend=static", f"--rdzv-endpoint={endpoint}", "--module",
     ]  # fmt: skip
+    command = [sys.executable, "-m", *torchrun * order.uses_torchrun, *rank]
     cores = len(os.sched_getaffinity(0))
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // order.ranks_per_node))}
     if ip_address(host).is_loopback:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     environment = {**defaults, **os.environ, **order.environment, **imports}
+    if not order.uses_torchrun:
+        environment |= {"RANK": str(node_rank), "JAX_COORDINATOR_ADDRESS": endpoint}
     workers = Workers(None, environment | {SECRET_VARIABLE: secret})
     with closing(workers), workers.start(log, _run, command) as agent:
         yield agent
@@ -52,9 +56,9 @@ def start_torchrun(order: Order, node_rank: int, secret: str) -> Iterator[Worker
 def explain_end(agent: Worker) -> str:
     """Once it has news."""
     try:
-        return f"torchrun exited with code {agent.receive(None)}"
+        return f"the ranks' starter exited with code {agent.receive(None)}"
     except WorkerDied as death:
-        return f"torchrun ended: {death}"
+        return f"the ranks' starter ended: {death}"
 
 
 def reachable(log: Path) -> Path:

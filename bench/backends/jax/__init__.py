@@ -1,0 +1,58 @@
+"""JAX on a mesh of TPUs, GPUs or simulated CPU devices, on one host or several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from bench.core.backend import Backend
+from bench.core.errors import Unavailable
+from bench.core.hardware import HardwareConfig
+
+PRELOAD = tuple(f"{__name__}.{module}" for module in ("backend", "warm"))
+PRELOAD_ENV: dict[str, str] = {}
+ISOLATES = True  # the allocator's peak cannot be reset
+
+
+@contextmanager
+def keeping_forkable() -> Iterator[None]:
+    from jax._src.xla_bridge import backends_are_initialized
+
+    yield
+    if backends_are_initialized():
+        raise RuntimeError("it starts JAX's devices, which a fork cannot use")
+
+
+def share_compilations(folder: Path) -> None:
+    from bench.backends.jax import compiler
+
+    compiler.cache_in(folder)
+
+
+def open_backend(hardware: HardwareConfig) -> Backend:
+    if not find_spec("jax"):
+        raise Unavailable("jax is not installed: pip install '.[sequence-packing]'")
+    from bench.backends.jax.backend import JaxBackend
+
+    return JaxBackend(hardware)
+
+
+def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
+    """Before `open_backend`, on each host of several. Returns the topology."""
+    from bench.backends.jax import hosts
+
+    import_module(f"{__name__}.warm")
+    return hosts.join(hardware)
+
+
+def count_progress() -> tuple[int, ...]:
+    """Asked from another thread, of a host that seems to hang."""
+    from bench.backends.jax import hosts
+
+    return (hosts.company.calls_returned,)
+
+
+def forget_job() -> None:
+    """A process serves one job only."""

@@ -1,0 +1,83 @@
+"""The platform that JAX starts, which is never left to its own choice, and the mesh on it."""
+
+import os
+from itertools import groupby
+from typing import Any
+
+import jax
+from jax.experimental.mesh_utils import create_device_mesh
+from jax.sharding import Mesh
+
+from bench.backends.nvidia import start_cuda
+from bench.core.errors import InputError, Unavailable, first_line
+from bench.core.hardware import HardwareConfig
+
+AXES = ("fsdp", "tp")
+PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}  # loaders stage on the host
+GPU_MEMORY_SHARE = "0.95"  # JAX's 0.75 would make `oom` of what fits
+# Without these, a host of a pod waits for the others.
+ONE_TPU_CHIP = {
+    "TPU_PROCESS_BOUNDS": "1,1,1",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+    "TPU_VISIBLE_CHIPS": "0",
+}
+
+
+def make_mesh(hardware: HardwareConfig) -> Mesh:
+    """On a host that has not joined its peers, it is of what that host can use alone."""
+    is_apart = hardware.nnodes > 1 and not jax.distributed.is_initialized()
+    count = hardware.devices_per_node
+    if is_apart and hardware.device == "tpu":
+        os.environ.update(ONE_TPU_CHIP)
+        count = 1
+    hosts = groupby(sorted(_start(hardware), key=_host_of), _host_of)
+    devices = [device for _, own in hosts for device in _enough(list(own), count, hardware)]
+    shape = (count, 1) if is_apart else hardware.mesh_shape
+    return Mesh(create_device_mesh(shape, devices), AXES)
+
+
+def _host_of(device: Any) -> int:
+    return int(device.process_index)
+
+
+def _start(hardware: HardwareConfig) -> list[Any]:
+    kind = hardware.device
+    if kind in ("auto", "gpu"):
+        kind = "gpu" if start_cuda() else "cpu"
+        if hardware.device == "gpu" != kind:
+            raise _absent(hardware, "no CUDA GPU")
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = GPU_MEMORY_SHARE
+    jax.config.update("jax_platforms", PLATFORMS[kind])
+    if kind == "cpu":
+        jax.config.update("jax_num_cpu_devices", hardware.devices_per_node)
+    try:
+        return list(jax.devices(kind))
+    except RuntimeError as error:
+        if kind == "gpu":
+            raise Unavailable(
+                f"JAX cannot use the GPU ({first_line(error)}): pip install 'jax[cuda13]', or use "
+                f"hardware={_on_cpu(hardware)}"
+            ) from None
+        print(error)
+        raise _absent(hardware, "no TPU (on one, it needs: pip install 'jax[tpu]')") from None
+
+
+def _enough(devices: list[Any], count: int, hardware: HardwareConfig) -> list[Any]:
+    if len(devices) < count:
+        raise InputError(
+            f"hardware.mesh={hardware.identity()['mesh']}: needs {count} devices on this node, "
+            f"which has {len(devices)}"
+        )
+    return devices[:count]
+
+
+def _absent(hardware: HardwareConfig, what: str) -> InputError:
+    return InputError(
+        f"hardware={hardware.name}: jax {jax.__version__} finds {what}; "
+        f"use hardware={_on_cpu(hardware)}"
+    )
+
+
+def _on_cpu(hardware: HardwareConfig) -> str:
+    return "cpu_mesh" if hardware.mesh else "cpu"

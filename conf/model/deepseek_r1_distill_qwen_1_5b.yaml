@@ -1,0 +1,11 @@
+name: deepseek_r1_distill_qwen_1_5b
+repo: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
+model_type: qwen2
+hidden_size: 1536
+vocab_size: 151936
+num_hidden_layers: 28
+num_attention_heads: 12
+num_key_value_heads: 2
+intermediate_size: 8960
+max_position_embeddings: 131072
+tie_word_embeddings: false

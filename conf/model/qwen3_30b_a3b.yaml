@@ -1,0 +1,14 @@
+name: qwen3_30b_a3b
+repo: Qwen/Qwen3-30B-A3B
+model_type: qwen3_moe
+hidden_size: 2048
+vocab_size: 151936
+num_hidden_layers: 48
+num_attention_heads: 32
+num_key_value_heads: 4
+head_dim: 128
+num_experts: 128
+num_experts_per_tok: 8
+moe_intermediate_size: 768
+max_position_embeddings: 40960
+tie_word_embeddings: false

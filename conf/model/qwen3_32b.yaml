@@ -1,0 +1,12 @@
+name: qwen3_32b
+repo: Qwen/Qwen3-32B
+model_type: qwen3
+hidden_size: 5120
+vocab_size: 151936
+num_hidden_layers: 64
+num_attention_heads: 64
+num_key_value_heads: 8
+head_dim: 128
+intermediate_size: 25600
+max_position_embeddings: 40960
+tie_word_embeddings: false
