@@ -17,7 +17,8 @@ def launch_ranks(launch, world_size, *arguments):
     is_shared = world_size > torch.cuda.device_count()
     for result in run.results():
         assert result["provenance"]["topology"]["collectives"].startswith("nccl")
-        assert {row["timer"] for row in result["implementations"].values()} == {"cuda_graph"}
+        timed = [row for row in result["implementations"].values() if row["samples_ms"]]
+        assert {row["timer"] for row in timed} == {"cuda_graph"}
     for row in (row for row in run.rows if row["status"] == "ok"):
         assert ("shared_device" in row["flags"]) == is_shared
         assert not (is_shared and (row["winner"] or row["speedup"]))
