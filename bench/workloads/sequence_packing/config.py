@@ -1,0 +1,165 @@
+"""The workload's settings, and what follows from them without a device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import MISSING
+
+from bench.core.backend import Device
+from bench.core.errors import InputError, require_choice, require_positive, require_range
+from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
+from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
+from bench.core.workload import Inputs, Problem, Solution, Work, Workload
+from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
+from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
+from bench.workloads.sequence_packing.shape import Shape
+from bench.workloads.sequence_packing.source import require_usable, weights_source
+
+MAX_TOKENS = 2**20  # of a limit or a pack
+MAX_SEQUENCES = 2**17
+REMATS = ("block", "layer", "none")
+GIB = 2**30
+
+
+@dataclass
+class SequencePacking(Workload):
+    """conf/workload/sequence_packing.yaml has the defaults and their meanings."""
+
+    sharded = True
+
+    lengths: str = MISSING
+    lengths_column: str | None = None
+    prompt_lengths_column: str | None = None
+    generations: int = MISSING
+    prompt_len: int = MISSING
+    prompt_limit: int = MISSING
+    response_limit: int = MISSING
+    pack_tokens: int = MISSING
+    micro_batch: int = MISSING
+    beta: float = MISSING
+    epsilon: float = MISSING
+    temperature: float = MISSING
+    param_dtype: str = MISSING
+    remat: str = MISSING
+    flash_attention: bool = MISSING
+    flash_block: int = MISSING
+
+    def __post_init__(self) -> None:
+        self.param_dtype = DTYPE_ALIASES.get(self.param_dtype.lower(), self.param_dtype.lower())
+
+    def settings(self) -> dict[str, Any]:
+        """A file that was edited is another point."""
+        file = self._file()
+        return super().settings() | {"lengths_digest": file and file.digest}
+
+    def model_keys(self, model: ModelConfig) -> dict[str, Any]:
+        shape = {name: getattr(model, name) for name in (*SHAPE_KEYS, *EXPERT_KEYS)}
+        return {"weights": model.weights, "id": weights_source(model) or model.id, **shape}
+
+    def can_time_first_call(self, point: Point) -> bool:
+        return point.hardware.device == "cpu"  # an accelerator's loads its kernels
+
+    def validate(self, point: Point) -> None:
+        assert point.batch_size
+        for name in ("prompt_limit", "response_limit", "pack_tokens", "micro_batch", "flash_block"):
+            require_range(f"workload.{name}", getattr(self, name), 1, MAX_TOKENS)
+        require_range("workload.prompt_len", self.prompt_len, 1, self.prompt_limit)
+        require_range("workload.generations", self.generations, 2)
+        require_range("workload.beta", self.beta, 0)
+        require_range("workload.epsilon", self.epsilon, 0, 1)
+        require_positive("workload.temperature", self.temperature)
+        require_choice("workload.param_dtype", self.param_dtype, ["fp32", "bf16"])
+        require_choice("workload.remat", self.remat, REMATS)
+        if point.dtype == "fp16":
+            raise InputError("dtype=fp16: Tunix's attention mask overflows in it; use bf16 or fp32")
+        if point.batch_size * self.generations > MAX_SEQUENCES:
+            raise InputError(
+                f"batch_size={point.batch_size}: with workload.generations={self.generations}, "
+                f"that is more than {MAX_SEQUENCES} sequences"
+            )
+        require_usable(point.model)
+        self._validate_flash(point)
+        if (longest := self._longest(point)) > self.pack_tokens:
+            raise InputError(
+                f"workload.pack_tokens={self.pack_tokens}: a sequence has {longest} tokens with "
+                "its prompt, and none is ever cut or dropped; raise it"
+            )
+
+    def _validate_flash(self, point: Point) -> None:
+        if not self.flash_attention:
+            return
+        if point.hardware.device != "tpu":
+            raise InputError("workload.flash_attention: Tunix's kernel needs hardware=tpu_mesh")
+        padded = self.prompt_limit + self.response_limit
+        if (
+            self.flash_block % 128
+            or padded % self.flash_block
+            or self.pack_tokens % self.flash_block
+        ):
+            raise InputError(
+                f"workload.flash_block={self.flash_block}: must be a multiple of 128 that divides "
+                f"a pack's {self.pack_tokens} tokens and a padded row's {padded}"
+            )
+
+    def _longest(self, point: Point) -> int:
+        """Of all in a file, so that no seed is refused where another is not."""
+        file = self._file()
+        if file is None:
+            return int(self.step_lengths(point).totals.max())
+        prompts = self.prompt_len if file.prompts is None else file.prompts
+        return int((prompts + file.completions).max())
+
+    def _file(self) -> LengthsFile | None:
+        if is_named(self.lengths):
+            return None
+        columns = (self.lengths_column, self.prompt_lengths_column)
+        return read_lengths(self.lengths, *columns, self.response_limit, self.prompt_limit)
+
+    def step_lengths(self, point: Point) -> Lengths:
+        assert point.batch_size and point.seed is not None
+        count = point.batch_size * self.generations
+        source = self._file() or self.lengths
+        return draw_lengths(source, count, self.prompt_len, self.response_limit, point.seed)
+
+    def state_bytes(self, point: Point) -> dict[str, float]:
+        """On each device, before any activation."""
+        parameters = Shape.of(point.model).parameters / point.hardware.mesh_devices
+        weights = parameters * DTYPE_BYTES[self.param_dtype]
+        return {
+            "weights": weights,
+            "reference": weights * bool(self.beta),
+            "optimizer": 2 * weights,
+            "gradients": 4 * parameters,
+        }
+
+    def work(self, point: Point) -> Work:
+        lengths, state = self.step_lengths(point), self.state_bytes(point)
+        passes = 3 + bool(self.beta)  # the backward pass is two
+        flops = passes * Shape.of(point.model).forward_flops(lengths) / point.hardware.mesh_devices
+        resident = sum(state.values())
+        counts = {"tokens": float(lengths.totals.sum())}
+        return Work(flops, 2 * resident, resident - state["gradients"], counts, has_mfu=True)
+
+    def preview(self, point: Point) -> list[str]:
+        lengths, state = self.step_lengths(point), self.state_bytes(point)
+        parts = ", ".join(f"{name} {size / GIB:.3g}" for name, size in state.items())
+        fsdp, tp = point.hardware.mesh_shape
+        return [
+            f"{len(lengths.totals)} sequences of {lengths.totals.min()} to {lengths.totals.max()} "
+            f"tokens, {lengths.totals.sum()} in all",
+            f"memory per device on mesh [{fsdp},{tp}]: {sum(state.values()) / GIB:.3g} GiB "
+            f"({parts}), and activations",
+        ]
+
+    def solve(self, point: Point, device: Device) -> Solution:
+        from bench.workloads.sequence_packing.problem import solve
+
+        return solve(point)
+
+    def build(self, point: Point, device: Device) -> Problem:
+        return self.solve(point, device).build(point, device)
+
+    def build_inputs(self, point: Point, device: Device) -> Inputs:
+        from bench.workloads.sequence_packing.calls import TrainingCalls
+
+        return TrainingCalls(point, device)

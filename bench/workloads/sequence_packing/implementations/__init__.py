@@ -1,0 +1,1 @@
+"""Ways to take the step. Each is given a `Training`, and returns a `StepReport`."""

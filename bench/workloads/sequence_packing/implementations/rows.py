@@ -1,0 +1,76 @@
+"""One sequence to a row: all padded to the limits, or each to the nearest of a few sizes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from bench.kernels import StepReport, TrainSequence
+from bench.kernels.packing.packer import round_up
+from bench.workloads.sequence_packing.implementations.buckets import choose_widths
+from bench.workloads.sequence_packing.implementations.tunix_loss import TunixLossStep, blank_example
+from bench.workloads.sequence_packing.interface import Training
+
+ALIGNMENT = 8  # of a row's width, for the matrix units
+
+
+class _Rows:
+    def setup(self, model: Any, optimizer: Any, mesh: Mesh, training: Training) -> None:
+        self._step = TunixLossStep(model, optimizer, mesh, training)
+        self._training, self._shards = training, mesh.shape["fsdp"]
+
+    def _micro_batches(
+        self, sequences: Sequence[TrainSequence], most_rows: int
+    ) -> Iterator[tuple[int, Sequence[TrainSequence]]]:
+        """Each with its number of rows: one for all, that leaves the fewest blank."""
+        most_rows = max(1, most_rows // self._shards) * self._shards
+        sizes = range(most_rows, most_rows // 2, -self._shards)
+        fewest = min(sizes, key=lambda rows: round_up(len(sequences), rows))
+        rows = min(fewest, round_up(len(sequences), self._shards))
+        for start in range(0, len(sequences), rows):
+            yield rows, sequences[start : start + rows]
+
+
+class Padded(_Rows):
+    """As Tunix's learners lay them out: prompts padded on the left, completions on the right."""
+
+    def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:
+        training, examples = self._training, []
+        widths = (training.settings.prompt_limit, training.settings.response_limit)
+        most_rows = min(training.micro_batch_rows, training.rows_that_fit(sum(widths)))
+        for rows, members in self._micro_batches(sequences, most_rows):
+            examples.append(example := blank_example(rows, *widths))
+            for row, sequence in enumerate(members):
+                example.prompt_ids[row, -len(sequence.prompt) :] = sequence.prompt
+                example.completion_ids[row, : len(sequence.completion)] = sequence.completion
+                example.completion_mask[row, : len(sequence.completion)] = 1
+                example.advantages[row] = sequence.advantage
+        return self._step(examples)
+
+
+class Bucketed(_Rows):
+    """Its widths are the best for the very lengths at hand, and prompts get no padding."""
+
+    def __init__(self, buckets: int = 4, tokens: int | None = None) -> None:
+        self._buckets, self._tokens = buckets, tokens
+
+    def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:
+        training, settings, examples = self._training, self._training.settings, []
+        alignment = settings.flash_block if settings.flash_attention else ALIGNMENT
+        needed = np.array([round_up(len(sequence), alignment) for sequence in sequences])
+        widths = choose_widths(needed, self._buckets)
+        places = np.searchsorted(widths, needed)
+        for place, width in enumerate(widths):
+            bucket = [sequences[index] for index in np.flatnonzero(places == place).tolist()]
+            most_rows = training.rows_that_fit(width)
+            if self._tokens:
+                most_rows = min(most_rows, self._shards * self._tokens // width)
+            for rows, members in self._micro_batches(bucket, most_rows):
+                examples.append(example := blank_example(rows, 1, width - 1))
+                for row, sequence in enumerate(members):
+                    tokens = np.concatenate([sequence.prompt, sequence.completion])
+                    example.prompt_ids[row], example.advantages[row] = tokens[0], sequence.advantage
+                    example.completion_ids[row, : len(tokens) - 1] = tokens[1:]
+                    example.completion_mask[row, len(sequence.prompt) - 1 : len(tokens) - 1] = 1
+        return self._step(examples)

@@ -1,0 +1,143 @@
+"""Tunix's model for a point, and its weights: sharded, and the same every time."""
+
+import math
+import zlib
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from tunix.models.qwen2 import model as qwen2
+from tunix.models.qwen2 import params as qwen2_params
+from tunix.models.qwen3 import model as qwen3
+from tunix.models.qwen3 import params as qwen3_params
+
+from bench.backends.jax.ceilings import DTYPES
+from bench.core.errors import InputError, describe
+from bench.core.hub import config_record
+from bench.core.point import Point
+from bench.workloads.sequence_packing.shape import Shape
+from bench.workloads.sequence_packing.sketch import scrambled_indices
+from bench.workloads.sequence_packing.source import require_divisible, weights_source
+
+REMATS = {"block": "BLOCK", "layer": "DECODER", "none": "NONE"}
+VECTOR_SPREAD = 0.1
+REFERENCE_DRIFT = 0.05  # were the two equal, the KL term would be 0, and its pass unchecked
+
+
+def tunix_config(point: Point) -> Any:
+    assert point.dtype
+    shape, workload = Shape.of(point.model), point.workload
+    family = qwen2 if point.model.model_type == "qwen2" else qwen3
+    record = config_record(source) if (source := weights_source(point.model)) else {}
+    experts = {"num_experts": shape.experts, "num_experts_per_tok": shape.chosen_experts}
+    return family.ModelConfig(
+        num_layers=shape.layers,
+        vocab_size=shape.vocab_size,
+        embed_dim=shape.width,
+        hidden_dim=shape.mlp_width,
+        num_heads=shape.heads,
+        head_dim=shape.head_dim,
+        num_kv_heads=shape.kv_heads,
+        rope_theta=(record.get("rope_parameters") or record).get("rope_theta", 1_000_000),
+        norm_eps=record.get("rms_norm_eps", 1e-6),
+        use_tied_embedding=shape.tied,
+        remat_config=family.RematConfig[REMATS[workload.remat]],
+        dtype=DTYPES[point.dtype],
+        param_dtype=DTYPES[workload.param_dtype],
+        use_flash_attention=workload.flash_attention,
+        flash_attention_block_size=workload.flash_block,
+        **(experts if shape.experts else {}),
+    )
+
+
+def abstract_model(config: Any) -> Any:
+    """With shapes for weights."""
+    kind = qwen2.Qwen2 if isinstance(config, qwen2.ModelConfig) else qwen3.Qwen3
+    return nnx.eval_shape(lambda: kind(config, rngs=nnx.Rngs(0)))
+
+
+def tensor_names(model: Any) -> list[str]:
+    """In the order of its state's leaves."""
+    paths = jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(model)))
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+
+
+class Weights:
+    def __init__(self, point: Point, mesh: Mesh) -> None:
+        require_divisible(point.model, *point.hardware.mesh_shape)
+        self.config, self._seed = tunix_config(point), point.seed or 0
+        abstract = abstract_model(self.config)
+        self.names = tensor_names(abstract)
+        self._graph, state = nnx.split(abstract)
+        self._shapes, self._structure = jax.tree.flatten(state)
+        self._shardings = jax.tree.leaves(nnx.get_named_sharding(state, mesh))
+        source = weights_source(point.model)
+        self._stored = self._load(source, mesh) if source else None
+
+    def initial(self) -> Any:
+        """A new state. Implementations may donate it."""
+        return jax.tree.unflatten(self._structure, map(self._initial, range(len(self.names))))
+
+    def policy(self) -> Any:
+        return nnx.merge(self._graph, self.initial())
+
+    def reference(self) -> Any:
+        leaves = [
+            _drifter(sharding)(self._initial(index), self._key(f"reference {self.names[index]}"))
+            for index, sharding in enumerate(self._shardings)
+        ]
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+
+    def _initial(self, index: int) -> Any:
+        name, like, sharding = self.names[index], self._shapes[index], self._shardings[index]
+        if self._stored:
+            return jax.device_put(self._stored[index], sharding, may_alias=False)
+        spread = VECTOR_SPREAD if like.ndim == 1 else self.config.embed_dim**-0.5
+        draw = _drawer(like.shape, like.dtype, sharding)
+        return draw(self._key(name), float(name.endswith("norm.w")), spread)
+
+    def _key(self, name: str) -> Any:
+        return np.array([self._seed, zlib.crc32(name.encode())], np.uint32)
+
+    def _load(self, folder: str, mesh: Mesh) -> list[jax.Array]:
+        """Into host memory."""
+        loader = qwen2_params if isinstance(self.config, qwen2.ModelConfig) else qwen3_params
+        try:
+            model = loader.create_model_from_safe_tensors(
+                folder, self.config, mesh, self.config.param_dtype
+            )
+        except (AssertionError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"model.id={folder}: Tunix cannot load it: {describe(error)}"
+            ) from error
+        pairs = zip(jax.tree.leaves(nnx.state(model)), self._shardings, strict=True)
+        return [
+            jax.device_put(leaf, place.with_memory_kind("pinned_host")) for leaf, place in pairs
+        ]
+
+
+@cache
+def _drawer(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
+    @partial(jax.jit, out_shardings=sharding)
+    def draw(key: jax.Array, mean: float, spread: float) -> jax.Array:
+        return (mean + spread * _noise(key, shape)).astype(dtype)
+
+    return draw
+
+
+@cache
+def _drifter(sharding: NamedSharding) -> Any:
+    @partial(jax.jit, out_shardings=sharding, donate_argnums=0)
+    def drift(weight: jax.Array, key: jax.Array) -> jax.Array:
+        return (weight * (1 + REFERENCE_DRIFT * _noise(key, weight.shape))).astype(weight.dtype)
+
+    return drift
+
+
+def _noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform, with a variance of 1."""
+    unit = scrambled_indices(shape, key[0] * np.uint32(0x9E3779B1) ^ key[1]) / 2.0**32
+    return (unit - 0.5) * math.sqrt(12)

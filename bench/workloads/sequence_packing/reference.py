@@ -1,0 +1,125 @@
+"""The loss and gradient of each sequence alone, through Tunix's model, with no other beside it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
+
+from bench.kernels.packing.packer import round_up
+from bench.kernels.packing.packs import TrainSequence
+from bench.workloads.sequence_packing.config import SequencePacking
+from bench.workloads.sequence_packing.model import Weights, abstract_model
+from bench.workloads.sequence_packing.sketch import Sketch, sketch
+
+SHORT_ROW = 128  # no second shape is compiled to save less than this
+
+
+@dataclass(frozen=True)
+class Sums:
+    losses: NDArray[np.float64]  # these two by sequence
+    kls: NDArray[np.float64]
+    gradients: list[Sketch]  # by tensor, summed over the sequences
+
+    @staticmethod
+    def join(parts: Sequence["Sums"]) -> "Sums":
+        tensors = zip(*(part.gradients for part in parts), strict=True)
+        return Sums(
+            np.concatenate([part.losses for part in parts]),
+            np.concatenate([part.kls for part in parts]),
+            [np.sum(sketches, axis=0) for sketches in tensors],
+        )
+
+
+class Reference:
+    def __init__(self, weights: Weights, mesh: Mesh, settings: SequencePacking) -> None:
+        self._config, self._names, self._settings = weights.config, weights.names, settings
+        self._policy = _stacked(weights.policy())
+        self._frozen = _stacked(weights.reference()) if settings.beta else None
+        whole = NamedSharding(mesh, P())
+        self._alone = jax.jit(self._solve_one, static_argnums=0, out_shardings=whole)
+
+    def solve(self, sequences: Sequence[TrainSequence], dtype: Any, longest: int) -> Sums:
+        """Rows end in padding, which causal attention hides from all that counts."""
+        widths = sorted(
+            {round_up(w, 8) for w in (min(longest, max(SHORT_ROW, longest // 4)), longest)}
+        )
+        values, total = [], None
+        for sequence in sequences:
+            tokens = np.zeros(next(w for w in widths if w >= len(sequence)), np.int32)
+            tokens[: len(sequence)] = np.concatenate([sequence.prompt, sequence.completion])
+            counted = np.isin(np.arange(1, len(tokens)), range(len(sequence.prompt), len(sequence)))
+            with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
+                row = (tokens, counted, sequence.advantage)
+                pair, sketches = jax.device_get(
+                    self._alone(dtype, self._policy, self._frozen, *row)
+                )
+            values.append(pair)
+            total = (
+                jax.tree.map(np.float64, sketches)
+                if total is None
+                else jax.tree.map(np.add, total, sketches)
+            )
+        losses, kls = np.array(values, np.float64).T
+        return Sums(losses, kls, [_find(total, name) for name in self._names])
+
+    def _solve_one(
+        self, dtype: Any, policy: Any, frozen: Any, tokens: Any, counted: Any, advantage: float
+    ) -> tuple[jax.Array, Any]:
+        def loss_of(weights: Any) -> tuple[jax.Array, jax.Array]:
+            logprobs = self._logprobs(dtype, weights, tokens)
+            ratio = jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))  # 1, so never clipped
+            anchor = self._logprobs(dtype, frozen, tokens) if frozen else logprobs
+            gap = jnp.where(counted, anchor - logprobs, 0)
+            kl = jnp.mean(jnp.exp(gap) - gap - 1, where=counted)
+            loss = self._settings.beta * kl - advantage * jnp.mean(ratio, where=counted)
+            return loss, jnp.stack([loss, kl])
+
+        gradients, values = jax.grad(loss_of, has_aux=True)(policy)
+        layers = jax.tree.map(jax.vmap(sketch), gradients.pop("layers"))
+        return values, jax.tree.map(sketch, gradients) | {"layers": layers}
+
+    def _logprobs(self, dtype: Any, weights: Any, tokens: jax.Array) -> jax.Array:
+        """Tunix's forward pass, with its layers in a scan so that one is compiled, not all."""
+        remat = type(self._config.remat_config).NONE
+        config = replace(self._config, dtype=dtype, remat_config=remat, use_flash_attention=False)
+        graph = nnx.graphdef(abstract_model(replace(config, num_layers=1)))
+
+        def model_with(layer: Any) -> Any:
+            return nnx.merge(graph, weights | {"layers": {0: layer}})
+
+        def all_layers(x: jax.Array, *arguments: Any, **options: Any) -> tuple[None, jax.Array]:
+            def one(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
+                return model_with(layer).layers[0](x, *arguments, **options)[1], None
+
+            return None, jax.lax.scan(jax.checkpoint(one), x, weights["layers"])[0]
+
+        model = model_with(jax.tree.map(lambda stack: stack[0], weights["layers"]))
+        scanned = SimpleNamespace(**vars(model) | {"layers": [all_layers]})
+        positions = jnp.arange(len(tokens))
+        causal = positions[:, None] >= positions
+        logits, _ = type(model).__call__(scanned, tokens[None], positions[None], None, causal[None])
+        logprobs = jax.nn.log_softmax(logits[0, :-1] / self._settings.temperature)
+        return jnp.take_along_axis(logprobs, tokens[1:, None], axis=1)[:, 0]
+
+
+def _stacked(model: Any) -> Any:
+    weights = nnx.to_pure_dict(nnx.state(model))
+    layers = [weights["layers"][depth] for depth in range(len(model.layers))]
+    return weights | {"layers": jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)}
+
+
+def _find(stacked: Any, name: str) -> Sketch:
+    keys = name.split(".")
+    depth = int(keys.pop(1)) if keys[0] == "layers" else ...
+    for key in keys:
+        stacked = stacked[key]
+    found: Sketch = stacked[depth]
+    return found

@@ -1,0 +1,32 @@
+"""A step's seeded tokens and advantages."""
+
+import numpy as np
+
+from bench.kernels.packing.packs import TrainSequence
+from bench.workloads.sequence_packing.lengths import Lengths
+
+PAD_ID = 0  # never drawn, since Tunix finds padding by its id
+CHANGED_SHARE = 4  # one group in this many differs in the second draw
+
+
+def draw_sequences(
+    lengths: Lengths, generations: int, vocab_size: int, seed: int, draw: int = 0
+) -> list[TrainSequence]:
+    """Group by group. A second draw changes only some, so that its reference costs little."""
+    sequences = []
+    groups = zip(
+        *(part.reshape(-1, generations) for part in (lengths.prompts, lengths.completions)),
+        strict=True,
+    )
+    for group, (prompts, completions) in enumerate(groups):
+        random = np.random.default_rng([seed, group, draw * (group % CHANGED_SHARE == 0)])
+        rewards = random.random(generations)
+        advantages = (rewards - rewards.mean()) / rewards.std(ddof=1)
+        tokens = random.integers(
+            PAD_ID + 1, vocab_size, prompts.max() + completions.sum(), np.int32
+        )
+        tokens.flags.writeable = False
+        prompt, *drawn = np.split(tokens, prompts.max() + completions.cumsum() - completions)
+        for length, completion, advantage in zip(prompts, drawn, advantages, strict=True):
+            sequences.append(TrainSequence(prompt[:length], completion, float(advantage)))
+    return sequences
