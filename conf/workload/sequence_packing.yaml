@@ -41,7 +41,7 @@ workload:
       requires: &tunix [google-tunix>=0.1.7, flax, optax]
     bucketed:
       _target_: bench.workloads.sequence_packing.implementations.rows.Bucketed
-      buckets: ${if_tiny:2,4}
+      buckets: ${if_tiny:2,6}
       tokens: null              # in a micro-batch, for each shard of fsdp; null is all that fit
       requires: *tunix
     packed:

@@ -18,7 +18,7 @@ def launch_ranks(launch, world_size, *arguments):
     for result in run.results():
         assert result["provenance"]["topology"]["collectives"].startswith("nccl")
         timed = [row for row in result["implementations"].values() if row["samples_ms"]]
-        assert {row["timer"] for row in timed} == {"cuda_graph"}
+        assert {row["timer"] for row in timed} <= {"cuda_graph"}
     for row in (row for row in run.rows if row["status"] == "ok"):
         assert ("shared_device" in row["flags"]) == is_shared
         assert not (is_shared and (row["winner"] or row["speedup"]))

@@ -1,13 +1,17 @@
-"""The time that JAX spends tracing, lowering and compiling, and the cache of what it compiles."""
+"""JAX's compiler: the time that it takes, and two ways to wait less for it."""
 
 import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 COMPILE_EVENTS = "/jax/core/compile/"
+
+Key = TypeVar("Key", bound=tuple[Any, ...])
 
 
 class CompileClock:
@@ -34,6 +38,14 @@ class CompileClock:
     def total_ms(self) -> float:
         with self._lock:
             return 1e3 * sum(end - start for start, end in self._spans)
+
+
+def compile_all(lower: Callable[..., Any], keys: Iterable[Key]) -> dict[Key, Any]:
+    """`lower(*key).compile()` for each, side by side, since a deep model takes a minute."""
+    # Hosts tune their kernels together, and so must compile in one order.
+    with ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
+        futures = {key: pool.submit(lower(*key).compile) for key in keys}
+    return {key: future.result() for key, future in futures.items()}
 
 
 def cache_in(folder: Path) -> None:

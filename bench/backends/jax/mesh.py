@@ -15,6 +15,8 @@ from bench.core.hardware import HardwareConfig
 AXES = ("fsdp", "tp")
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}  # loaders stage on the host
 GPU_MEMORY_SHARE = "0.95"  # JAX's 0.75 would make `oom` of what fits
+# Left off unless XLA_FLAGS says: on an H100, Tunix's step runs 2% and compiles 30% faster without.
+TRITON_GEMM = "--xla_gpu_enable_triton_gemm"
 # Without these, a host of a pod waits for the others.
 ONE_TPU_CHIP = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
@@ -48,6 +50,8 @@ def _start(hardware: HardwareConfig) -> list[Any]:
             raise _absent(hardware, "no CUDA GPU")
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = GPU_MEMORY_SHARE
+    if kind == "gpu" and TRITON_GEMM not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {TRITON_GEMM}=false".strip()
     jax.config.update("jax_platforms", PLATFORMS[kind])
     if kind == "cpu":
         jax.config.update("jax_num_cpu_devices", hardware.devices_per_node)

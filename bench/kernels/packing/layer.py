@@ -10,7 +10,7 @@ from tunix.models.qwen2 import model as qwen2
 from tunix.models.qwen3 import model as qwen3
 
 from bench.kernels.errors import UnsupportedModel
-from bench.kernels.packing.attention import Spans, cudnn_attention, masked_attention
+from bench.kernels.packing.attention import Layout, attend
 from bench.kernels.packing.packs import Packs
 
 
@@ -21,7 +21,7 @@ def require_supported(model: Any) -> None:
         )
 
 
-def run_layer(layer: Any, x: jax.Array, pack: Packs, spans: Spans | None, mesh: Mesh) -> jax.Array:
+def run_layer(layer: Any, x: jax.Array, pack: Packs, layout: Layout, mesh: Mesh) -> jax.Array:
     """The caller recomputes whole layers, so Tunix's own rematerialisation is passed by."""
     attention, normed = layer.attn, layer.input_layernorm(x)
     if layer.config.use_flash_attention:
@@ -29,10 +29,7 @@ def run_layer(layer: Any, x: jax.Array, pack: Packs, spans: Spans | None, mesh: 
     else:
         q, k, v = _project(attention, normed)
         q, k = map(_rotation(attention, pack.positions), (q, k))
-        if spans is None:
-            x += attention.o_proj(masked_attention(q, k, v, pack.segments))
-        else:
-            x += attention.o_proj(cudnn_attention(q, k, v, spans, mesh))
+        x += attention.o_proj(attend(q, k, v, pack.segments, layout, mesh))
     output: jax.Array = getattr(layer.mlp, "block", layer.mlp)(layer.post_attention_layernorm(x))
     return x + output
 

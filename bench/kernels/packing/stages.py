@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from bench.kernels.packing.attention import Spans
+from bench.kernels.packing.attention import Layout
 from bench.kernels.packing.layer import run_layer
 from bench.kernels.packing.packs import Packs
 
@@ -84,10 +84,8 @@ class Stages:
     def _embed_backward(self, total: Arrays, tokens: jax.Array, slope: jax.Array) -> Arrays:
         return [total[0].at[tokens].add(slope.astype(jnp.float32))]
 
-    def _forward(
-        self, weights: Arrays, x: jax.Array, pack: Packs, spans: Spans | None
-    ) -> jax.Array:
-        return run_layer(self.layer.modules(weights), x, pack, spans, self._mesh)
+    def _forward(self, weights: Arrays, x: jax.Array, pack: Packs, layout: Layout) -> jax.Array:
+        return run_layer(self.layer.modules(weights), x, pack, layout, self._mesh)
 
     def _backward(
         self,
@@ -96,9 +94,9 @@ class Stages:
         x: jax.Array,
         slope: jax.Array,
         pack: Packs,
-        spans: Spans | None,
+        layout: Layout,
     ) -> tuple[Arrays, jax.Array]:
-        _, pull = jax.vjp(partial(self._forward, pack=pack, spans=spans), weights, x)
+        _, pull = jax.vjp(partial(self._forward, pack=pack, layout=layout), weights, x)
         gradient, slope = pull(slope)
         return _added(total, gradient), slope
 

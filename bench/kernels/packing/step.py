@@ -8,14 +8,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from bench.kernels.packing.attention import Spans, can_use_cudnn, find_spans
+from bench.kernels.packing.attention import Layout, choose_layout, cudnn_capability
 from bench.kernels.packing.layer import require_supported
 from bench.kernels.packing.packs import Packs, TrainSequence, pack_sequences
 from bench.kernels.packing.placement import shard_rows, tunix_context
 from bench.kernels.packing.stages import Arrays, Objective, Stages, arrays_of, head_of
 from bench.kernels.packing.update import Update
 
-Batch = tuple[Packs, Spans | None]  # one pack for each shard of `fsdp`
+Batch = tuple[Packs, Layout]  # one pack for each shard of `fsdp`
 
 
 class StepReport(NamedTuple):
@@ -53,7 +53,7 @@ class PackedStep:
         self._update = Update(model, optimizer)
         self._structure = jax.tree.structure(nnx.state(model))
         config = model.config
-        self._uses_cudnn = can_use_cudnn(mesh, config.dtype, config.head_dim)
+        self._capability = cudnn_capability(mesh, config.dtype, config.head_dim)
         self._alignment = config.flash_attention_block_size if config.use_flash_attention else 1
 
     def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:
@@ -65,7 +65,7 @@ class PackedStep:
         """In fp32, shaped as `nnx.state(model)`. Nothing is updated."""
         model, shards = self._model, self._mesh.shape["fsdp"]
         packs = pack_sequences(sequences, self._pack_tokens, shards, self._alignment)
-        whole = (packs, find_spans(packs.segments) if self._uses_cudnn else None)
+        whole = (packs, choose_layout(packs, self._capability))
         starts = range(0, len(packs.tokens), shards)
         with tunix_context(model, self._mesh):
             totals = _Totals(self._stages)

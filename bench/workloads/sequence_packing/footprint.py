@@ -2,7 +2,8 @@
 
 from bench.workloads.sequence_packing.shape import Shape
 
-LOGIT_BYTES = 8
+# With these, the estimate is 1.2 to 1.9 times what XLA plans for the 1.5B model on an H100.
+LOGIT_BYTES = 6
 SCORE_BYTES = 12  # for each pair of tokens and head, where attention is not flash
 
 

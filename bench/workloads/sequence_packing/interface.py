@@ -7,6 +7,8 @@ from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.footprint import token_bytes
 from bench.workloads.sequence_packing.shape import Shape
 
+USABLE_SHARE = 0.8  # a micro-batch needs its memory in one piece
+
 
 @dataclass(frozen=True)
 class Training:
@@ -18,13 +20,13 @@ class Training:
     value_bytes: int
     free_bytes: float  # over the mesh, beside the weights, the optimizer and their sum of gradients
 
-    def rows_that_fit(self, row_tokens: int) -> int:
-        """Through Tunix's model and loss at once, by estimate."""
+    def rows_that_fit(self, row_tokens: int, copies: int = 0) -> int:
+        """Through Tunix's model and loss at once, by estimate, beside more fp32 `copies` of it."""
         settings = self.settings
         each = token_bytes(
             self.shape, row_tokens, self.value_bytes, settings.remat, settings.flash_attention
         )
-        room = self.free_bytes - 6 * self.shape.parameters  # its own gradients, and cast weights
+        room = USABLE_SHARE * (self.free_bytes - 4 * copies * self.shape.parameters)
         return max(1, int(room / (each * row_tokens)))
 
     @property

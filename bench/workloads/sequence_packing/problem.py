@@ -37,13 +37,12 @@ def solve(point: Point) -> PackingSolution:
     assert point.dtype
     mesh = make_mesh(point.hardware)
     weights = Weights(point, mesh)
-    reference = Reference(weights, mesh, point.workload)
     first, second = sequences_of(point, 0), sequences_of(point, 1)
-    longest = max(map(len, first))
+    reference = Reference(weights, mesh, point.workload, max(map(len, first)))
     changes = np.array([a.advantage != b.advantage for a, b in zip(first, second, strict=True)])
 
     def solve_part(sequences: list[Any], chosen: np.ndarray, dtype: Any = jnp.float32) -> Sums:
-        return reference.solve([sequences[i] for i in np.flatnonzero(chosen)], dtype, longest)
+        return reference.solve([sequences[i] for i in np.flatnonzero(chosen)], dtype)
 
     kept = [solve_part(first, ~changes)] if not changes.all() else []
     exact, changed = (Sums.join([*kept, solve_part(draw, changes)]) for draw in (first, second))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
+from bench.backends.jax.compiler import compile_all
 from bench.kernels.packing.packer import round_up
 from bench.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.config import SequencePacking
@@ -39,35 +41,39 @@ class Sums:
 
 
 class Reference:
-    def __init__(self, weights: Weights, mesh: Mesh, settings: SequencePacking) -> None:
-        self._config, self._names, self._settings = weights.config, weights.names, settings
-        self._policy = _stacked(weights.policy())
-        self._frozen = _stacked(weights.reference()) if settings.beta else None
-        whole = NamedSharding(mesh, P())
-        self._alone = jax.jit(self._solve_one, static_argnums=0, out_shardings=whole)
+    """Rows end in padding, which causal attention hides from all that counts."""
 
-    def solve(self, sequences: Sequence[TrainSequence], dtype: Any, longest: int) -> Sums:
-        """Rows end in padding, which causal attention hides from all that counts."""
-        widths = sorted(
-            {round_up(w, 8) for w in (min(longest, max(SHORT_ROW, longest // 4)), longest)}
-        )
+    def __init__(
+        self, weights: Weights, mesh: Mesh, settings: SequencePacking, longest: int
+    ) -> None:
+        self._config, self._names, self._settings = weights.config, weights.names, settings
+        frozen = _stacked(weights.reference()) if settings.beta else None
+        self._models = (_stacked(weights.policy()), frozen)
+        short = min(longest, max(SHORT_ROW, longest // 4))
+        self._widths = sorted({round_up(width, 8) for width in (short, longest)})
+        alone = jax.jit(self._solve_one, static_argnums=0, out_shardings=NamedSharding(mesh, P()))
+
+        def lower(dtype: Any, width: int) -> Any:
+            with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
+                return alone.lower(dtype, *self._models, *_blank_row(width), 0.0)
+
+        dtypes = dict.fromkeys([jnp.float32, self._config.dtype])
+        self._compiled = compile_all(lower, product(dtypes, self._widths))
+
+    def solve(self, sequences: Sequence[TrainSequence], dtype: Any) -> Sums:
         values, total = [], None
         for sequence in sequences:
-            tokens = np.zeros(next(w for w in widths if w >= len(sequence)), np.int32)
+            width = next(width for width in self._widths if width >= len(sequence))
+            tokens, counted = _blank_row(width)
             tokens[: len(sequence)] = np.concatenate([sequence.prompt, sequence.completion])
-            counted = np.isin(np.arange(1, len(tokens)), range(len(sequence.prompt), len(sequence)))
-            with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-                row = (tokens, counted, sequence.advantage)
-                pair, sketches = jax.device_get(
-                    self._alone(dtype, self._policy, self._frozen, *row)
-                )
-            values.append(pair)
-            total = (
-                jax.tree.map(np.float64, sketches)
-                if total is None
-                else jax.tree.map(np.add, total, sketches)
+            counted[len(sequence.prompt) - 1 : len(sequence) - 1] = True
+            solved = self._compiled[dtype, width](
+                *self._models, tokens, counted, sequence.advantage
             )
-        losses, kls = np.array(values, np.float64).T
+            pair, sketches = jax.tree.map(np.float64, jax.device_get(solved))
+            values.append(pair)
+            total = sketches if total is None else jax.tree.map(np.add, total, sketches)
+        losses, kls = np.array(values).T
         return Sums(losses, kls, [_find(total, name) for name in self._names])
 
     def _solve_one(
@@ -108,6 +114,11 @@ class Reference:
         logits, _ = type(model).__call__(scanned, tokens[None], positions[None], None, causal[None])
         logprobs = jax.nn.log_softmax(logits[0, :-1] / self._settings.temperature)
         return jnp.take_along_axis(logprobs, tokens[1:, None], axis=1)[:, 0]
+
+
+def _blank_row(width: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """The tokens, and which of their predictions count."""
+    return np.zeros(width, np.int32), np.zeros(width - 1, bool)
 
 
 def _stacked(model: Any) -> Any:

@@ -19,6 +19,7 @@ from bench.workloads.sequence_packing.implementations.replay import NumberTokeni
 from bench.workloads.sequence_packing.implementations.tunix_loss import grpo_config
 from bench.workloads.sequence_packing.interface import Training
 
+WEIGHT_COPIES = 3  # the old policy, the updated one, and a micro-batch's gradient
 ROLES = (rl_cluster.Role.ACTOR, rl_cluster.Role.REFERENCE, rl_cluster.Role.ROLLOUT)
 
 
@@ -106,7 +107,7 @@ class Learner:
 def _micro_batch(training: Training) -> int:
     """In prompts. It must divide the batch."""
     settings = training.settings
-    rows = training.rows_that_fit(settings.prompt_limit + settings.response_limit)
+    rows = training.rows_that_fit(settings.prompt_limit + settings.response_limit, WEIGHT_COPIES)
     most = max(1, min(rows, training.micro_batch_rows) // settings.generations)
     return max(size for size in range(1, most + 1) if training.prompts % size == 0)
 

@@ -52,7 +52,7 @@ class Padded(_Rows):
 class Bucketed(_Rows):
     """Its widths are the best for the very lengths at hand, and prompts get no padding."""
 
-    def __init__(self, buckets: int = 4, tokens: int | None = None) -> None:
+    def __init__(self, buckets: int = 6, tokens: int | None = None) -> None:
         self._buckets, self._tokens = buckets, tokens
 
     def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:

@@ -1,7 +1,6 @@
 """A step over micro-batches of rows, each through Tunix's own model and GRPO loss."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from tunix.rl import algo_core, common
 from tunix.rl.agentic.agentic_grpo_learner import GRPOConfig
 
+from bench.backends.jax.compiler import compile_all
 from bench.kernels import StepReport
 from bench.kernels.packing.placement import shard_rows, tunix_context
 from bench.kernels.packing.update import Update
@@ -51,9 +51,10 @@ def blank_example(rows: int, prompt_width: int, completion_width: int) -> Any:
 
 class TunixLossStep:
     def __init__(self, model: Any, optimizer: Any, mesh: Mesh, training: Training) -> None:
-        self._model, self._reference, self._mesh = model, training.reference, mesh
+        self._model, self._mesh = model, mesh
         self._config, self._update = grpo_config(training.settings), Update(model, optimizer)
         self._graph, state = nnx.split(model)
+        self._states = (state, training.reference and nnx.state(training.reference))  # live views
         places = (nnx.get_named_sharding(state, mesh), NamedSharding(mesh, P()))
         shapes = jax.eval_shape(lambda: (state, jnp.zeros(2)))
         self._zeros = jax.jit(
@@ -65,13 +66,16 @@ class TunixLossStep:
 
     def __call__(self, examples: Sequence[Any]) -> StepReport:
         counts = [np.count_nonzero(example.completion_mask.any(axis=1)) for example in examples]
-        models = (nnx.state(self._model), self._reference and nnx.state(self._reference))
         batches = [
             (shard_rows(example, self._mesh), np.float32(count / sum(counts)))
             for example, count in zip(examples, counts, strict=True)
         ]
-        total = self._zeros()
-        self._compile(total, models, batches)
+        total, models = self._zeros(), self._states
+        new = {_shape(b[0]): b for b in batches if _shape(b[0]) not in self._compiled}
+        with tunix_context(self._model, self._mesh):
+            self._compiled |= compile_all(
+                lambda *shape: self._accumulate.lower(total, *models, *new[shape]), new
+            )
         for example, share in batches:
             total = self._compiled[_shape(example)](total, *models, example, share)
         gradients, (loss, kl) = total
@@ -81,22 +85,6 @@ class TunixLossStep:
             example.prompt_ids.size + example.completion_ids.size for example in examples
         )
         return StepReport(loss, kl, tokens, computed)
-
-    def _compile(self, total: Any, models: tuple[Any, Any], batches: Sequence[Any]) -> None:
-        """New shapes side by side, since a deep model takes a minute for each."""
-        new = {
-            _shape(batch[0]): batch for batch in batches if _shape(batch[0]) not in self._compiled
-        }
-        if not new:
-            return
-        # Hosts tune their kernels together, and so must compile in one order.
-        threads = len(new) if jax.process_count() == 1 else 1
-        with ThreadPoolExecutor(threads) as pool, tunix_context(self._model, self._mesh):
-            futures = {
-                shape: pool.submit(self._accumulate.lower(total, *models, *batch).compile)
-                for shape, batch in new.items()
-            }
-        self._compiled |= {shape: future.result() for shape, future in futures.items()}
 
     def _add_micro_batch(
         self, total: Any, policy: Any, frozen: Any, example: Any, share: Any
