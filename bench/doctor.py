@@ -9,7 +9,6 @@ from bench.core.point import Point
 from bench.run.compose import compose_config, composing, group_options, to_point
 from bench.run.entries import select_entries
 from bench.run.probe import find_obstacles
-from bench.run.processes import start_shared_server
 from bench.run.survey import Question, survey
 
 
@@ -17,7 +16,6 @@ def main(argv: list[str]) -> int:
     parse_arguments(argparse.ArgumentParser("python -m bench.doctor", description=__doc__), argv)
     with composing():
         points = [to_point(compose_config([f"workload={w}"])) for w in group_options("workload")]
-    start_shared_server({point.workload.backend for point in points})
     can_run = [_examine(point) for point in points]
     return 0 if any(can_run) else EXIT_FAILED
 

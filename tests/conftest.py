@@ -17,6 +17,12 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # a worker names its own
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("PJRT_NPROC", "16")  # as the backend does, for tests that start JAX first
+if not HAS_GPU:  # compiling is most of what a tiny model costs
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -19,6 +19,7 @@ from bench.report.rows import build_report
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = ["--config-dir", "toy", "workload=toy", "measure.samples=2", "measure.warmup=0"]
+FOR_TESTS_ALONE = ("CUDA_VISIBLE_DEVICES", "JAX_NUM_CPU_DEVICES", "PJRT_NPROC")
 FRAGILE = "+workload.implementations.fragile={_target_:toy_kernels.fragile,_partial_:true}"
 
 
@@ -51,7 +52,7 @@ def is_gone(process):
 class Desk:
     def __init__(self, folder):
         self.folder = folder
-        self.environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        self.environment = {k: v for k, v in os.environ.items() if k not in FOR_TESTS_ALONE}
         shutil.copytree(ROOT / "tests/toy", folder / "toy")
 
     @contextmanager

@@ -78,6 +78,7 @@ def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
         ("rollout", "decoding"),
         ("generation", "decoding"),
         ("tp_qknorm", "tp_qknorm"),
+        ("sequence_packing", "sequence_packing"),
     ],
 )
 def test_every_setting_implementation_and_flag_is_documented(name, page):

@@ -21,7 +21,7 @@ def suggest(typed: str, choices: Collection[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     holders = [choice for choice in by_lower if typed and typed.lower() in choice]
     close = difflib.get_close_matches(typed.lower(), by_lower, 1)
-    if nearest := holders if 0 < len(holders) <= 2 else close:
+    if nearest := holders if 0 < len(holders) <= 3 else close:
         return f"did you mean {' or '.join(by_lower[choice] for choice in nearest)}?"
     return f"choose from {', '.join(sorted(choices))}"
 

@@ -156,7 +156,7 @@ class HardwareConfig:
                 f"hardware.{'share_device' if self.share_device else 'world_size'}: "
                 f"hardware={self.name} is one process on each node; set hardware.mesh"
             )
-        key = f"hardware.mesh={self.identity()['mesh']}"
+        key = f"hardware.mesh={self.identity()['mesh'] or []}"
         if len(self.mesh) != 2 or not all(type(size) is int for size in self.mesh):
             raise InputError(f"{key}: must be the sizes of fsdp and tp, such as [4,1]")
         if self.mesh[1] < 1 or (

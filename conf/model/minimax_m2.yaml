@@ -8,5 +8,7 @@ num_attention_heads: 48
 num_key_value_heads: 8
 head_dim: 128
 intermediate_size: 1536
+num_experts: 256
+num_experts_per_tok: 8
 max_position_embeddings: 196608
 tie_word_embeddings: false

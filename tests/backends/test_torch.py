@@ -10,7 +10,7 @@ MIB = 2**20
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
-    monkeypatch.setattr("bench.backends.torch.cpu._limit_memory", lambda: None)
+    monkeypatch.setattr("bench.backends.torch.cpu.limit_to_free_memory", lambda sharers: None)
     return open_backend(HardwareConfig("test", request.param))
 
 
@@ -32,7 +32,7 @@ def test_meter_sees_the_peak_above_what_was_there(backend):
     ("features", "fast"), [({"avx2": True}, False), ({"amx_bf16": True}, True)]
 )
 def test_cpu_knows_whether_it_has_bf16(monkeypatch, features, fast):
-    monkeypatch.setattr("bench.backends.torch.cpu._limit_memory", lambda: None)
+    monkeypatch.setattr("bench.backends.torch.cpu.limit_to_free_memory", lambda sharers: None)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     backend = open_backend(HardwareConfig("cpu", "cpu"))
     assert (backend.has_fast_gemm("bf16"), backend.has_fast_gemm("fp32")) == (fast, True)

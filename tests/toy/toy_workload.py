@@ -16,6 +16,17 @@ class Toy(Workload):
         return Problem(point)
 
 
+@dataclass
+class JaxToy(Toy):
+    sharded = True
+
+    def solve(self, point, device):
+        import toy_jax
+
+        toy_jax.note("solved")
+        return toy_jax.Solution()
+
+
 class Problem:
     input_bytes = 0
 

@@ -17,6 +17,9 @@ PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}  # loaders stage
 GPU_MEMORY_SHARE = "0.95"  # JAX's 0.75 would make `oom` of what fits
 # Left off unless XLA_FLAGS says: on an H100, Tunix's step runs 2% and compiles 30% faster without.
 TRITON_GEMM = "--xla_gpu_enable_triton_gemm"
+# A full queue blocks one of XLA's threads for each simulated device. With no others left to run
+# its collectives, it deadlocks.
+THREADS_PER_DEVICE = 4
 # Without these, a host of a pod waits for the others.
 ONE_TPU_CHIP = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
@@ -55,6 +58,9 @@ def _start(hardware: HardwareConfig) -> list[Any]:
     jax.config.update("jax_platforms", PLATFORMS[kind])
     if kind == "cpu":
         jax.config.update("jax_num_cpu_devices", hardware.devices_per_node)
+    if kind == "cpu" and hardware.mesh_devices > 1:
+        threads = max(len(os.sched_getaffinity(0)), THREADS_PER_DEVICE * hardware.devices_per_node)
+        os.environ.setdefault("PJRT_NPROC", str(threads))
     try:
         return list(jax.devices(kind))
     except RuntimeError as error:

@@ -65,6 +65,8 @@ class PackedStep:
         """In fp32, shaped as `nnx.state(model)`. Nothing is updated."""
         model, shards = self._model, self._mesh.shape["fsdp"]
         packs = pack_sequences(sequences, self._pack_tokens, shards, self._alignment)
+        if not 0 <= packs.tokens.min() <= packs.tokens.max() < model.config.vocab_size:
+            raise ValueError(f"a token is outside the vocabulary of {model.config.vocab_size}")
         whole = (packs, choose_layout(packs, self._capability))
         starts = range(0, len(packs.tokens), shards)
         with tunix_context(model, self._mesh):

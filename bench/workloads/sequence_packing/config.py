@@ -10,6 +10,7 @@ from bench.core.errors import InputError, require_choice, require_positive, requ
 from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
 from bench.core.workload import Inputs, Problem, Solution, Work, Workload
+from bench.workloads.sequence_packing.footprint import token_bytes
 from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
 from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
 from bench.workloads.sequence_packing.shape import Shape
@@ -45,6 +46,7 @@ class SequencePacking(Workload):
     flash_block: int = MISSING
 
     def __post_init__(self) -> None:
+        self.lengths = self.lengths.lower() if is_named(self.lengths) else self.lengths
         self.param_dtype = DTYPE_ALIASES.get(self.param_dtype.lower(), self.param_dtype.lower())
 
     def settings(self) -> dict[str, Any]:
@@ -77,6 +79,9 @@ class SequencePacking(Workload):
                 f"batch_size={point.batch_size}: with workload.generations={self.generations}, "
                 f"that is more than {MAX_SEQUENCES} sequences"
             )
+        for name in ("lengths_column", "prompt_lengths_column"):
+            if getattr(self, name) is not None and is_named(self.lengths):
+                raise InputError(f"workload.{name}: is for a file, not for {self.lengths}")
         require_usable(point.model)
         self._validate_flash(point)
         if (longest := self._longest(point)) > self.pack_tokens:
@@ -144,11 +149,19 @@ class SequencePacking(Workload):
         lengths, state = self.step_lengths(point), self.state_bytes(point)
         parts = ", ".join(f"{name} {size / GIB:.3g}" for name, size in state.items())
         fsdp, tp = point.hardware.mesh_shape
+        width, value_bytes = (
+            self.prompt_limit + self.response_limit,
+            4 if point.dtype == "fp32" else 2,
+        )
+        row = width * token_bytes(
+            Shape.of(point.model), width, value_bytes, self.remat, self.flash_attention
+        )
         return [
             f"{len(lengths.totals)} sequences of {lengths.totals.min()} to {lengths.totals.max()} "
             f"tokens, {lengths.totals.sum()} in all",
             f"memory per device on mesh [{fsdp},{tp}]: {sum(state.values()) / GIB:.3g} GiB "
-            f"({parts}), and activations",
+            f"({parts})",
+            f"and activations: about {row / tp / GIB:.3g} GiB for each padded row at once",
         ]
 
     def solve(self, point: Point, device: Device) -> Solution:

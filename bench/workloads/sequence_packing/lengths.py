@@ -33,7 +33,7 @@ def draw_lengths(
 ) -> Lengths:
     random, prompts = np.random.default_rng(seed), np.full(count, prompt_len)
     if isinstance(source, str):
-        return Lengths(prompts, _from_ranges(source.lower(), count, limit, random))
+        return Lengths(prompts, _from_ranges(source, count, limit, random))
     rows = _representative_rows(source.completions, count, random)
     return Lengths(
         prompts if source.prompts is None else source.prompts[rows], source.completions[rows]

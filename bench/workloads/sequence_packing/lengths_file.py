@@ -16,9 +16,10 @@ from bench.workloads.sequence_packing.table import BadLine, Table, is_numeric, p
 MAX_FILE_BYTES = 64 * 2**20
 MAX_COLUMNS = 1000
 SAMPLED_ROWS = 100
-COMPLETION = re.compile(r"completion|response|output|answer|generated|(?<![a-z])(gen|new)(?![a-z])")
+COMPLETION = re.compile(r"completion|response|output|answer|generated|\bgen\b|new tokens")
 PROMPT = re.compile(r"prompt|input|question|query")
-LENGTH = re.compile(r"len|tok|size")
+LENGTH = re.compile(r"len|tok")
+OTHER = re.compile(r"\b(total|max|min|limit|per|id|chars)\b")  # counts of something else
 SUMMARY = re.compile(r"(grand )?(total|sum|mean|average|avg|median|min|max|count):?", re.IGNORECASE)
 GROUPED = re.compile(r"[1-9]\d{0,2}([\s'_]\d{3})+([.,]0*)?|[1-9]\d{0,2}(,\d{3})+\.0*")
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -93,10 +94,11 @@ def _choose_columns(
     sample = [cells for _, cells in table.rows[:SAMPLED_ROWS]]
     width = max(len(table.header), *map(len, sample))
     names = [_cell(table.header, index) or str(index + 1) for index in range(width)]
+    words = [re.sub(r"[\W_]+", " ", name).strip().lower() for name in names]
     numeric = [i for i in range(width) if any(is_numeric(_cell(cells, i)) for cells in sample)]
 
     def matching(pattern: re.Pattern[str], among: Sequence[int]) -> list[int]:
-        return [index for index in among if pattern.search(names[index].lower())]
+        return [index for index in among if pattern.search(words[index])]
 
     def the_one(found: Sequence[int], key: str) -> int:
         if len(found) != 1:
@@ -107,15 +109,18 @@ def _choose_columns(
             )
         return found[0]
 
+    numeric = [index for index in numeric if index not in matching(OTHER, numeric)]
     counts = matching(LENGTH, numeric)
     for_prompts = matching(PROMPT, counts) or matching(re.compile("^prompts?$"), numeric)
     if column is not None:
         own = _named(names, column, "lengths_column")
     else:
-        rest = [index for index in numeric if index not in matching(PROMPT, numeric)]
+        of_prompts = set(matching(PROMPT, numeric)) - set(matching(COMPLETION, numeric))
+        rest = [index for index in numeric if index not in of_prompts]
         counts = [index for index in counts if index in rest]
         bare = matching(re.compile(f"^({COMPLETION.pattern})s?$"), rest)
-        own = the_one(matching(COMPLETION, counts) or bare or counts or rest, "lengths_column")
+        bare = [i for i in bare if all(is_numeric(_cell(cells, i)) for cells in sample)]  # not text
+        own = the_one(matching(COMPLETION, counts) or bare + counts or rest, "lengths_column")
     if prompt_column is not None:
         is_ignored = prompt_column.lower() == "none"
         return own, None if is_ignored else _named(names, prompt_column, "prompt_lengths_column")
@@ -163,7 +168,9 @@ def _number(text: str, line: int) -> float:
         raise BadLine(line, "has no length")
     if THOUSANDS_OR_DECIMALS.fullmatch(text):
         whole = text[:-4] + text[-3:]
-        raise BadLine(line, f"{text} may or may not mean {whole}; write it with no separator")
+        raise BadLine(
+            line, f"{text} may or may not mean {whole}; leave out the mark, or add a header"
+        )
     digits = re.sub(r"[\s'_]|,(?=\d{3})", "", text) if GROUPED.fullmatch(text) else text
     try:
         value = float(digits.replace(",", ".").replace("\u2212", "-")) if is_numeric(text) else None

@@ -14,6 +14,8 @@ MAX_LEADING_LINES = 50  # titles and the header
 MAX_JSON_DEPTH = 32
 # What is meant as a number, even if it is no length.
 NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'_\s]*(e[-+]?\d+)?", re.IGNORECASE)
+NO_VALUE = re.compile(r"-|nan|#?n/?a|null|none|-?inf(inity)?|#[a-z/0]+[!?]", re.IGNORECASE)
+WITH_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}|\d+,0+")  # one number, rather than two cells
 
 Row = tuple[int, Sequence[str]]  # a line's number and its cells
 
@@ -46,61 +48,60 @@ def _has_content(line: str) -> bool:
 
 
 def _from_csv(lines: Sequence[str]) -> Table:
-    rows = list(_records(lines, _delimiter(lines)))
-    width = max((len(cells) for _, cells in rows[-SAMPLED_LINES:]), default=0)
+    rows = [(line, _trimmed(cells)) for line, cells in _records(lines, _delimiter(lines))]
+    width = max((len(cells) for _, cells in rows[-SAMPLED_LINES:] if _is_data(cells)), default=0)
     start = _first_data_row(rows, width)
     if not start or len(rows[start - 1][1]) < min(2, width):  # no header, or only a title
         return Table((), 0, rows[start:])
     line, header = rows[start - 1]
-    return Table(header, line, rows[start:])
+    return Table(header, line, [row for row in rows[start:] if row[1] != header])  # joined files
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    return any(NUMERIC.fullmatch(cell) or NO_VALUE.fullmatch(cell) for cell in cells)
 
 
 def _first_data_row(rows: Sequence[Row], width: int) -> int:
-    """A title may hold a number, so a header further down, as wide as the data, outranks it."""
+    """A narrow title may hold a number too, if a header as wide as the data follows it."""
     leading = [cells for _, cells in rows[:MAX_LEADING_LINES]]
-    has_number = [any(map(is_numeric, cells)) for cells in leading]
-    first = has_number.index(True) if any(has_number) else len(leading)
-    for index in range(first + 1, len(leading) - 1):
-        if has_number[index - 1] and len(leading[index - 1]) >= width:
-            break
-        if not has_number[index] and len(leading[index]) >= width:
-            return index + 1
-    return first
+    first = next((i for i, cells in enumerate(leading) if _is_data(cells)), len(leading))
+    wide = next((i for i in range(first, len(leading)) if len(leading[i]) >= width), first)
+    return wide + 1 if wide > first and not _is_data(leading[wide]) else first
 
 
 def _delimiter(lines: Sequence[str]) -> str:
-    """The one that splits the most rows near the top."""
+    """The one that splits the most rows near the top, if it splits half. Else, one column."""
 
     def rows_split(delimiter: str) -> int:
         try:
             rows = [cells for _, cells in islice(_records(lines, delimiter), SAMPLED_LINES)]
         except BadLine:
             return 0
-        split = sum(len(cells) > 1 for cells in rows)
-        return split if 2 * split >= len(rows) else 0
+        split = [delimiter.join(cells) for cells in rows if len(cells) > 1]
+        is_real = 2 * len(split) >= len(rows) and not all(map(WITH_COMMA.fullmatch, split))
+        return len(split) * is_real
 
-    counts = {delimiter: rows_split(delimiter) for delimiter in DELIMITERS}
-    if any(counts.values()):
-        return max(counts, key=counts.__getitem__)
-    ends = {line.rstrip(" ")[-1:] for line in lines[:SAMPLED_LINES]}  # of empty columns
-    return next((delimiter for delimiter in DELIMITERS if delimiter in ends), "\t")
+    return max(DELIMITERS, key=rows_split)
 
 
-def _records(lines: Sequence[str], delimiter: str) -> Iterator[Row]:
-    """Without blank rows, comments, or empty cells at a row's end."""
+def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Without blank rows and comments."""
     reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for record in reader:
             cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            is_comment = cells and cells[0].startswith("#") and not (cells[0] == "#" and cells[1:])
-            if cells and not is_comment:
+            if any(cells) and not cells[0].startswith("# ") and cells != ["#"]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadLine(line, f"is not CSV: {error}") from None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    while not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _from_json(lines: Sequence[str]) -> Table:

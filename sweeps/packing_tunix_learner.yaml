@@ -1,0 +1,6 @@
+description: Tunix's learner with packing off against on, timed even where it is wrong
+set:
+  workload: sequence_packing
+  workload.lengths: random    # with fewer packs than micro-batches, it deadlocks
+  only: [tunix_learner, tunix_learner_packed]
+  measure.time_wrong: true

@@ -1,0 +1,182 @@
+"""Each fault is planted in a step that otherwise passes."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from tunix.rl import algo_core, common, function_registry
+from tunix.rl import utils as tunix_utils
+
+from bench.kernels.packing import step as packed_step
+from bench.workloads.sequence_packing.sketch import sketch
+from tests.packing import build, set_up, verdict
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return build()
+
+
+@pytest.fixture(scope="module")
+def step(problem):
+    return set_up(problem, "packed")._step
+
+
+def failing(problem, implementation):
+    found = problem.check(problem.prepare(implementation)())
+    return {name for name, deviation in found.items() if not deviation.passes}
+
+
+def with_gradients(step, alter):
+    def call(sequences):
+        report, gradients = step.gradients(sequences)
+        step._update(alter(gradients))
+        return report
+
+    return call
+
+
+def test_the_step_passes_again_and_again_and_on_changed_inputs(problem, step):
+    assert [verdict(problem, step), verdict(problem, step)] == [None, None]
+    assert problem.restore_inputs() == []
+
+
+def test_sequences_that_see_each_other(problem, step, monkeypatch):
+    def joined(*arguments):
+        packs = pack(*arguments)
+        return packs._replace(segments=np.ones_like(packs.segments))
+
+    pack = packed_step.pack_sequences
+    monkeypatch.setattr(packed_step, "pack_sequences", joined)
+    assert "gradient" in failing(problem, step)
+
+
+def test_a_mean_over_tokens_in_place_of_sequences(problem, step, monkeypatch):
+    def evenly(*arguments):
+        packs = pack(*arguments)
+        counted = packs.weights > 0
+        return packs._replace(weights=np.float32(counted / counted.sum()))
+
+    pack = packed_step.pack_sequences
+    monkeypatch.setattr(packed_step, "pack_sequences", evenly)
+    assert {"gradient", "loss"} <= failing(problem, step)
+
+
+def test_a_token_cut_off_whatever_is_reported(problem, step):
+    def cut(sequences):
+        sequences.sort(key=len)
+        return step(
+            [*sequences[:-1], replace(sequences[-1], completion=sequences[-1].completion[:-1])]
+        )
+
+    assert {"tokens", "gradient"} <= failing(problem, cut)
+    tokens = sum(len(sequence.completion) for sequence in problem.sequences)
+    assert "gradient" in failing(problem, lambda sequences: cut(sequences)._replace(tokens=tokens))
+
+
+def test_two_optimizer_steps_or_none(problem, step):
+    assert "steps of the optimizer: 2, not 1" in verdict(problem, lambda s: [step(s), step(s)][1])
+    assert "steps of the optimizer: 0, not 1" in verdict(problem, lambda s: step.gradients(s)[0])
+
+
+def test_a_scale_that_clipping_would_hide(problem, step):
+    doubled = with_gradients(step, lambda gradients: jax.tree.map(lambda g: 2 * g, gradients))
+    assert verdict(problem, doubled).startswith("gradient errs by 1 ")
+
+
+def test_one_small_tensor(problem, step):
+    def spoil(gradients):
+        bias = gradients["layers"][1]["attn"]["k_bias"]
+        bias.set_value(bias.get_value() * 1.001)
+        return gradients
+
+    assert failing(problem, with_gradients(step, spoil)) == {"gradient_tensor"}
+
+
+def test_nan(problem, step):
+    spoilt = with_gradients(step, lambda gradients: jax.tree.map(lambda g: g * jnp.nan, gradients))
+    assert "gradient is NaN" in verdict(problem, spoilt)
+
+
+def test_a_reference_pass_that_scores_the_policy(problem, step, monkeypatch):
+    monkeypatch.setattr(step, "_reference", problem.model)
+    assert "kl" in failing(problem, step)
+
+
+def test_weights_that_stay_as_they_were(problem, step):
+    def unapplied(sequences):
+        report = step(sequences)
+        nnx.update(problem.model, problem.weights.initial())
+        return report
+
+    assert verdict(problem, unapplied) == "weights were not updated"
+
+
+def test_no_report(problem):
+    assert verdict(problem, lambda sequences: 0.0) == "report has no loss; return a StepReport"
+
+
+def test_a_donated_reference_is_noticed_and_restored(problem, step):
+    problem.training.reference.final_norm.w.get_value().delete()
+    assert problem.restore_inputs() == ["reference"]
+    assert verdict(problem, step) is None
+
+
+def test_remembered_sequences():
+    problem = build()
+    step, first = set_up(problem, "packed"), problem.sequences
+    problem.change_inputs()
+    assert verdict(problem, step) is None
+    assert "gradient" in failing(problem, lambda sequences: step(first))
+
+
+def test_a_sketch_keeps_the_norm_of_errors_that_plain_sums_would_cancel():
+    stripes = np.outer(np.ones(500), np.resize([1.0, -1.0], 64))
+    lone = np.zeros((500, 64))
+    lone[321, 7] = 3
+    for error in (stripes, lone):
+        assert np.linalg.norm(jax.jit(sketch)(error)) == pytest.approx(
+            np.linalg.norm(error), rel=0.1
+        )
+
+
+def test_a_learner_that_deadlocks_is_wrong_and_says_so():
+    problem = build(micro_batch=1, pack_tokens=128)
+    learner = set_up(problem, "tunix_learner_packed")
+    reason = verdict(problem, learner)
+    assert reason.startswith("step deadlocked") and "; tokens trained: " in reason
+    with pytest.raises(RuntimeError, match="cannot be timed"):
+        problem.prepare(learner)()
+
+
+def test_a_mended_tunix_passes(monkeypatch):
+    """With its version as it is."""
+    pack, process = tunix_utils.pack_sequences, common.process_ids
+
+    def pack_each_micro_batch(micro_batches, budget):
+        for micro_batch in micro_batches:
+            yield [packs[0] for packs in pack(iter([micro_batch]), budget)]
+
+    def with_mask(prompt, completion, pad_id, eos_id, segments=None, positions=None):
+        tokens, places, mask, kept = process(
+            prompt, completion, pad_id, eos_id, segments, positions
+        )
+        if segments is not None:
+            mask = jnp.tril(segments[:, :, None] == segments[:, None, :])
+        return tokens, places, mask, kept
+
+    def by_sequence(model, example, algo_config, **ids):
+        same = example.segment_ids[:, :, None] == example.segment_ids[:, None, :]
+        sizes = (same * example.completion_mask[:, None, :]).sum(axis=-1)
+        weighted = example.replace(completion_mask=example.completion_mask / jnp.maximum(sizes, 1))
+        algo_config.loss_agg_mode = "token-mean"
+        return algo_core.grpo_loss_fn(model, weighted, algo_config, **ids)
+
+    monkeypatch.setattr(tunix_utils, "pack_sequences", pack_each_micro_batch)
+    monkeypatch.setattr(common, "process_ids", with_mask)
+    monkeypatch.setattr(function_registry, "get_policy_loss_fn", lambda name: by_sequence)
+    problem = build(micro_batch=4, pack_tokens=120)  # a shape that no other test has traced
+    assert verdict(problem, set_up(problem, "tunix_learner_packed")) is None
