@@ -30,7 +30,7 @@ class BadLine(ValueError):
 class Table:
     header: Sequence[str]  # empty if there is none
     header_line: int
-    rows: list[Row]
+    rows: Sequence[Row]
 
 
 def parse_table(text: str) -> Table:
