@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[grpo-loss,decoding,sequence-packing,slurm,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[grpo-loss,decoding,sequence-packing,slurm,dev]'
 	touch $@
 
 run: install

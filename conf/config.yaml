@@ -47,6 +47,7 @@ hydra:
       hardware.memory_limit_gib          treat the device as this small
       hardware.devices=[0,1]             spread the points over these GPUs
       hardware.world_size=8              the ranks of multi_gpu or multi_cpu
+      hardware.mesh=[2,2]                (fsdp, tp) of tpu_mesh, gpu_mesh or cpu_mesh
       hydra/launcher=slurm               one Slurm job for each point
       dry_run, profile                   list the points; write traces
       workload.*, model.*, measure.*     see them all with --cfg job
@@ -57,6 +58,7 @@ hydra:
       rlsweep workload=rollout model=qwen2_5_1_5b
       rlsweep workload=generation model=opt_6_7b -m batch_size=1,8,32
       rlsweep workload=tp_qknorm hardware=multi_gpu hardware.world_size=8 -m batch_size=1,1024
+      rlsweep workload=sequence_packing model=tiny hardware=cpu_mesh
       rlsweep sweep=grpo_seq_len resume=true
       rlsweep model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
       rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick

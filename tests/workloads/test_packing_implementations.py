@@ -25,9 +25,12 @@ ONE_LAYER = "model.num_hidden_layers=1"
 @pytest.mark.parametrize(
     ("overrides", "names"),
     [
-        (["hardware.mesh=[2,2]", "dtype=bf16", "workload.param_dtype=bf16"], ["padded", "packed"]),
+        (
+            ["hardware.mesh=[2,2]", ONE_LAYER, "dtype=bf16", "workload.param_dtype=bf16"],
+            ["padded", "packed"],
+        ),
         (["model=tiny_moe", ONE_LAYER, "workload.beta=0"], ["bucketed", "packed"]),
-        (["model=tiny_moe", ONE_LAYER, "hardware.mesh=[2,2]"], ["packed", "tunix_learner"]),
+        (["model=tiny_moe", ONE_LAYER, "hardware.mesh=[2,2]"], ["padded", "packed"]),
     ],
     ids=["dense-2x2", "moe-4x1", "moe-2x2"],
 )

@@ -6,6 +6,7 @@ import pytest
 from tests.launching import free_ports
 
 TINY = ["workload=sequence_packing", "model=tiny", "measure.samples=2", "measure.warmup=0"]
+TINY += ["model.num_hidden_layers=1"]
 
 
 def test_all_five_run_and_the_check_finds_the_packed_learner_wrong(desk):
@@ -33,7 +34,6 @@ def test_all_five_run_and_the_check_finds_the_packed_learner_wrong(desk):
 def test_two_hosts_train_one_model_and_write_one_result(desk):
     endpoint = f"hardware.rdzv_endpoint=127.0.0.1:{free_ports(1)[0]}"
     hosts = ["hardware=cpu_mesh", "hardware.nnodes=2", endpoint, "only=packed"]
-    hosts += ["model.num_hidden_layers=1"]
     with ExitStack() as stack:
         launchers = [
             stack.enter_context(
