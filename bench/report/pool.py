@@ -86,7 +86,7 @@ def _series(run: Run) -> Iterator[tuple[str, list[float]]]:
             yield f"{name}_ratio", [median(outcome.samples_ms) / median(times)]
     for name, size in outcome.held_memory_bytes.items():
         yield f"{name}_gib", [size / GIB]
-    if outcome.compile_ms:
+    if outcome.compile_ms and "compile" not in outcome.phases_ms:  # a phase keeps its column
         yield "compile_ms", [outcome.compile_ms]
     if result.work.has_mfu and outcome.samples_ms:
         gemm_ms = 1e3 * result.work.flops / result.ceilings.gemm_flops_per_s

@@ -50,6 +50,8 @@ def read(tmp_path):
         '\ufeff{"id": 1, "usage": {"output_tokens": 512}}\n{"id": 2, "usage": {"output_tokens": 7}}'
         '\n{"id": 3, "usage": {"output_tokens": 1024.000}}',
         "[512, 7, 1024]",
+        '// run 7\n{"length": 512}\n{"length": 7}\n{"length": 1024}\n',
+        "```csv\nid,length\n1,512\n2,7\n3,1024\n```\n",
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, content):

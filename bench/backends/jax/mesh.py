@@ -15,7 +15,7 @@ from bench.core.hardware import HardwareConfig
 AXES = ("fsdp", "tp")
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}  # loaders stage on the host
 GPU_MEMORY_SHARE = "0.95"  # JAX's 0.75 would make `oom` of what fits
-# Left off unless XLA_FLAGS says: on an H100, Tunix's step runs 2% and compiles 30% faster without.
+# Off unless XLA_FLAGS says: on an H100, Tunix's step both runs and compiles faster without.
 TRITON_GEMM = "--xla_gpu_enable_triton_gemm"
 # A full queue blocks one of XLA's threads for each simulated device. With no others left to run
 # its collectives, it deadlocks.

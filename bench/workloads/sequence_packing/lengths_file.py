@@ -168,9 +168,7 @@ def _number(text: str, line: int) -> float:
         raise BadLine(line, "has no length")
     if THOUSANDS_OR_DECIMALS.fullmatch(text):
         whole = text[:-4] + text[-3:]
-        raise BadLine(
-            line, f"{text} may or may not mean {whole}; leave out the mark, or add a header"
-        )
+        raise BadLine(line, f"{text} may or may not mean {whole}; write it with no separator")
     digits = re.sub(r"[\s'_]|,(?=\d{3})", "", text) if GROUPED.fullmatch(text) else text
     try:
         value = float(digits.replace(",", ".").replace("\u2212", "-")) if is_numeric(text) else None

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 DELIMITERS = ("\t", ";", ",")  # a comma last, since it may be a decimal mark beside the others
+NO_DATA_MARKS = ("//", "```")  # a comment, or the fence around a paste
 SAMPLED_LINES = 200
 MAX_LEADING_LINES = 50  # titles and the header
 MAX_JSON_DEPTH = 32
@@ -34,7 +35,7 @@ class Table:
 
 
 def parse_table(text: str) -> Table:
-    lines = text.split("\n")
+    lines = ["" if line.startswith(NO_DATA_MARKS) else line for line in text.split("\n")]
     first = next((line.strip() for line in lines if _has_content(line)), "")
     return _from_json(lines) if first.startswith(("{", "[")) else _from_csv(lines)
 
