@@ -1,5 +1,7 @@
 """Each fault is planted in a step that otherwise passes."""
 
+import _thread
+import threading
 from dataclasses import replace
 
 import jax
@@ -11,6 +13,7 @@ from tunix.rl import algo_core, common, function_registry
 from tunix.rl import utils as tunix_utils
 
 from bench.kernels.packing import step as packed_step
+from bench.workloads.sequence_packing.implementations import deadlock
 from bench.workloads.sequence_packing.sketch import sketch
 from tests.packing import build, set_up, verdict
 
@@ -150,6 +153,15 @@ def test_a_learner_that_deadlocks_is_wrong_and_says_so():
     assert reason.startswith("step deadlocked") and "; tokens trained: " in reason
     with pytest.raises(RuntimeError, match="cannot be timed"):
         problem.prepare(learner)()
+
+
+def test_a_deadlock_is_seen_beside_a_thread_that_threading_does_not_know(monkeypatch):
+    monkeypatch.setattr(deadlock, "POLLS", 3)
+    lock, release = threading.Lock(), threading.Event()
+    with lock:
+        _thread.start_new_thread(lambda: lock.acquire(), ())
+        assert not deadlock.finishes(lambda: release.wait(20), threading.enumerate())
+    release.set()
 
 
 def test_a_mended_tunix_passes(monkeypatch):

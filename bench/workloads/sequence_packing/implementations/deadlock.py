@@ -31,9 +31,10 @@ def finishes(work: Callable[[], object], strangers: Collection[threading.Thread]
 
 
 def _are_parked(strangers: Collection[threading.Thread]) -> bool:
-    ignored = {threading.get_ident(), *(thread.ident for thread in strangers if thread.is_alive())}
+    # The work's threads are all `threading`'s. Others have frames too: a debugger's, say.
+    own = {thread.ident for thread in threading.enumerate() if thread not in strangers}
     return all(
         (frame.f_globals.get("__name__"), frame.f_code.co_name) in PARKED
         for thread, frame in sys._current_frames().items()
-        if thread not in ignored
+        if thread in own and thread != threading.get_ident()
     )
