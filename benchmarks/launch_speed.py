@@ -16,7 +16,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 RLSWEEP = [sys.executable, str(ROOT / "launch.py")]
 STOCK = [sys.executable, str(ROOT / "benchmarks/stock_hydra.py")]
-SMALL = ["model=tiny", "measure.samples=3", "measure.warmup=1"]
+SMALL = ["model=tiny", "measure.samples=3", "measure.warmup=1", "measure.energy_s=0"]
 IMPORTS = "import bench.run.cli, bench.run.launch, bench.backends.torch.cuda, scipy.stats"
 
 Line = tuple[float, str, psutil.Process]

@@ -5,20 +5,35 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from statistics import median
 
 import psutil
 
+PULSE_STEPS = 5000
+PULSE_INTERVAL_S = 0.01
+
 
 class LoadMonitor:
-    """Flags other processes that took a quarter of the machine. `friends` are not others."""
+    """Flags other processes that took a quarter of the machine. `friends` are not others.
+
+    A virtual machine's neighbours show in no counter, so it also times a fixed piece of work.
+    """
 
     def __init__(self, friends: Sequence[int] = ()) -> None:
         self._friends = friends
         self._started_s = time.monotonic()
         self._others_s = self._others_cpu_s()
+        self._pulses_ms: list[float] = []
+        self._next_pulse_s = 0.0
 
     def poll(self) -> None:
-        """The kernel's counters add up by themselves."""
+        if (started_s := time.perf_counter()) > self._next_pulse_s:
+            sum(number * number for number in range(PULSE_STEPS))  # no library's upgrade moves it
+            self._pulses_ms.append(1e3 * (time.perf_counter() - started_s))
+            self._next_pulse_s = started_s + PULSE_INTERVAL_S
+
+    def pulse_ms(self) -> float | None:
+        return median(self._pulses_ms) if self._pulses_ms else None
 
     def flags(self) -> set[str]:
         # The counters tick in hundredths of a second, so short spans are not judged closely.

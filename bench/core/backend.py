@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, runtime_checkable
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,43 @@ class Sample:
         return Sample(self.ms / repeats, phases_ms, tuple(ms / repeats for ms in self.ranks_ms))
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """All the launches of one kernel in a traced call; on a CPU, of one operator."""
+
+    name: str
+    calls: float
+    ms: float
+
+
 class MemoryMeter(Protocol):
     peak_bytes: int  # above what was in use on entry; set on exit
     held_bytes: dict[str, int]  # likewise, at each moment of `note_memory`
 
     def forget_peak(self) -> None: ...
+
+
+class EnergyMeter(Protocol):
+    joules: float | None  # set on exit, unless the span was too short to tell
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+
+@runtime_checkable
+class Powered(Protocol):
+    """A backend whose devices may count their energy."""
+
+    def meter_energy(self) -> EnergyMeter | None: ...
+
+
+@runtime_checkable
+class Repeating(Protocol):
+    """What `Backend.record` returns, where it can also run untimed with no gaps."""
+
+    def repeat(self, times: int) -> None:
+        """Returns when the device has finished."""
 
 
 class Monitor(Protocol):
@@ -46,6 +78,13 @@ class Monitor(Protocol):
     def poll(self) -> None: ...
 
     def flags(self) -> set[str]: ...
+
+
+@runtime_checkable
+class Pulsing(Protocol):
+    """A monitor that times fixed work of its own, to show how fast the machine was just then."""
+
+    def pulse_ms(self) -> float | None: ...
 
 
 class Backend(Protocol):
@@ -85,4 +124,5 @@ class Backend(Protocol):
 
     def monitor(self) -> Monitor: ...
 
-    def trace(self, path: Path) -> AbstractContextManager[None]: ...
+    def trace(self, path: Path) -> AbstractContextManager[list[Kernel] | None]:
+        """A list is filled on exit with all the kernels, longest first."""

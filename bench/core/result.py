@@ -4,13 +4,19 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from bench.core.backend import Ceilings, MemoryMeter, Sample
+from bench.core.backend import Ceilings, Kernel, MemoryMeter, Monitor, Pulsing, Sample
 from bench.core.check import Deviation
 from bench.core.workload import Work
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
+TOP_KERNELS = 20
 SHARED_DEVICE = "shared_device"  # the flag of a row whose times mean nothing
+
+
+def rounded(ms: float) -> float:
+    """To more digits than any timer has. The rest would triple the time to read a file."""
+    return float(f"{ms:.7g}")
 
 
 class Status(StrEnum):
@@ -56,13 +62,17 @@ class Outcome:
     texts: list[str] = field(default_factory=list)
     rank_samples_ms: list[list[float]] = field(default_factory=list)  # by sample, then by rank
     rank_peak_memory_bytes: list[int] = field(default_factory=list)
+    pulse_ms: float | None = None  # of the monitor's fixed work, during the rounds
+    energy_j: float | None = None  # of one call, over all its GPUs
+    kernel_ms: float | None = None  # of all the kernels in a traced call
+    top_kernels: list[Kernel] = field(default_factory=list)
 
     def add_sample(self, sample: Sample) -> None:
-        self.samples_ms.append(sample.ms)
+        self.samples_ms.append(rounded(sample.ms))
         if sample.ranks_ms:
-            self.rank_samples_ms.append(list(sample.ranks_ms))
+            self.rank_samples_ms.append(list(map(rounded, sample.ranks_ms)))
         for name, ms in sample.phases_ms.items():
-            self.phases_ms.setdefault(name, []).append(ms)
+            self.phases_ms.setdefault(name, []).append(rounded(ms))
 
     def record_memory(self, meter: MemoryMeter, input_bytes: int, output_bytes: int) -> None:
         self.peak_memory_bytes = input_bytes + meter.peak_bytes
@@ -70,6 +80,14 @@ class Outcome:
         self.held_memory_bytes = {name: input_bytes + n for name, n in meter.held_bytes.items()}
         if getattr(meter, "is_upper_bound", False):
             self.flag("peak_is_bound")
+
+    def record_conditions(self, monitor: Monitor) -> None:
+        self.flag(*monitor.flags())
+        self.pulse_ms = monitor.pulse_ms() if isinstance(monitor, Pulsing) else None
+
+    def record_kernels(self, kernels: list[Kernel]) -> None:
+        self.kernel_ms = sum(kernel.ms for kernel in kernels) if kernels else None
+        self.top_kernels = kernels[:TOP_KERNELS]
 
     def flag(self, *flags: str) -> None:
         self.flags = sorted({*self.flags, *flags})
@@ -81,7 +99,7 @@ class Outcome:
 
     def drop_timings(self) -> None:
         self.samples_ms, self.phases_ms, self.yardsticks_ms = [], {}, {}
-        self.rank_samples_ms = []
+        self.rank_samples_ms, self.energy_j = [], None
 
 
 @dataclass

@@ -25,6 +25,7 @@ class MeasureConfig:
     replicates: int = 1
     time_wrong: bool = False
     cold_l2: bool = False
+    energy_s: float = 1.0  # of further calls for each implementation, on a GPU; 0 for none
 
     def validate(self) -> None:
         require_positive("measure.budget_s", self.budget_s)
@@ -34,6 +35,7 @@ class MeasureConfig:
         require_range("measure.warmup", self.warmup, 0)
         require_range("measure.samples", self.samples, 1)
         require_range("measure.replicates", self.replicates, 1, 1000)
+        require_range("measure.energy_s", self.energy_s, 0, 3600)
 
     def warmup_calls(self, call_ms: float) -> int:
         if self.warmup is not None:

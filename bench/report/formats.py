@@ -1,61 +1,87 @@
-"""The report as the text of each output format."""
+"""The report in each output format but the terminal's and the page's."""
 
+import csv
+import io
 import json
-from collections.abc import Callable
-
-import pandas as pd
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from bench.report import display
-from bench.report.rows import Report
+from bench.report.grid import markdown_table
+from bench.report.rows import COLUMNS, Contest, Report
 from bench.report.table import as_table
 from bench.report.text import markdown_text, spreadsheet_text
 
+WORD_COLUMNS = ("implementation", "status", "notes")
+# Of the fixed columns, which keep their type even where all are null.
+PARQUET_TYPES = {
+    **{name: "float64" if name.endswith(("_ms", "_gib")) else "string" for name in COLUMNS},
+    **dict.fromkeys(("seq_len", "batch_size", "samples", "runs"), "int64"),
+    **dict.fromkeys(("speedup", "floor_ratio"), "float64"),
+}
+
 
 def as_markdown(report: Report) -> str:
-    parts = []
-    for contest in report.contests:
-        cells = []
-        for row in contest.rows:
-            name = markdown_text(display.row_name(report, row))
-            notes = [row["reason"], *display.flags_of(row)]
-            if display.ties_winner(contest, row):
-                notes.append("overlaps the winner")
-            figures = display.figures(report, contest, row)
-            cells.append(
-                {
-                    "implementation": f"**{name}** (winner)" if row["winner"] else name,
-                    "status": row["status"],
-                    **{markdown_text(heading): value for heading, value in figures.items()},
-                    "notes": markdown_text("; ".join(filter(None, notes))),
-                }
-            )
-        parts.append(f"### {markdown_text(display.title(report, contest))}")
-        parts.append(_markdown_table(cells))
-        for table in display.metric_tables(report, contest):
-            escaped = [{markdown_text(k): markdown_text(v) for k, v in r.items()} for r in table]
-            parts.append(_markdown_table(escaped))
-        parts += [markdown_text(" ".join(labelled)) for labelled in display.texts(contest)]
+    parts = [part for contest in report.contests for part in _markdown_parts(report, contest)]
     return "\n\n".join([*parts, *map(markdown_text, display.footnotes(report))]) + "\n"
 
 
-def _markdown_table(cells: list[dict[str, str]]) -> str:
-    words = ("implementation", "status", "notes")
-    align = ["left" if heading in words else "right" for heading in cells[0]]
-    return pd.DataFrame(cells).to_markdown(index=False, disable_numparse=True, colalign=align)
+def _markdown_parts(report: Report, contest: Contest) -> Iterator[str]:
+    names, notes = [], []
+    for row in contest.rows:
+        name = markdown_text(display.row_name(report, row))
+        names.append(f"**{name}** (winner)" if row["winner"] else name)
+        overlap = "overlaps the winner" * display.ties_winner(contest, row)
+        said = [row["reason"], *display.flags_of(row), overlap]
+        notes.append(markdown_text("; ".join(filter(None, said))))
+    ranking = {"implementation": names, "status": [row["status"] for row in contest.rows]}
+    ranking |= display.figures(report, contest) | {"notes": notes}
+    yield f"### {markdown_text(display.title(contest, report.setting_columns))}"
+    yield markdown_table(ranking, WORD_COLUMNS)
+    tables = [("implementation", *table) for table in display.metric_tables(report, contest)]
+    for label, names, columns in [*tables, *display.kernel_tables(report, contest)]:
+        cells = {label: names, **columns}
+        escaped = {heading: list(map(markdown_text, texts)) for heading, texts in cells.items()}
+        yield markdown_table(escaped, [label])
+    for labelled in display.texts(contest):
+        yield markdown_text(" ".join(labelled))
 
 
 def as_csv(report: Report) -> str:
-    frame = report.frame()
-    cells = [
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
         [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
-        for row in frame.itertuples(index=False)
-    ]
-    safe = pd.DataFrame(cells, columns=frame.columns.map(spreadsheet_text), dtype=object)
-    return safe.to_csv(index=False, lineterminator="\n")
+        for row in (report.columns, *report.values())
+    )
+    return text.getvalue()
 
 
 def as_json(report: Report) -> str:
-    return json.dumps(report.frame().to_dict("records"), indent=1) + "\n"
+    """A row to a line."""
+    columns = report.columns
+    lines = (json.dumps(dict(zip(columns, row, strict=True))) for row in report.values())
+    return "[\n" + ",\n".join(lines) + "\n]\n"
+
+
+def as_parquet(report: Report) -> bytes:
+    import pyarrow as pa  # slow to import
+    import pyarrow.parquet as pq
+
+    def typed(name: str, values: Sequence[Any]) -> pa.Array:
+        try:
+            return pa.array(values, PARQUET_TYPES.get(name))
+        except (pa.ArrowException, OverflowError, UnicodeError):  # they share no type
+            return pa.array([None if v is None else _as_text(v) for v in values], "string")
+
+    columns = zip(report.columns, zip(*report.values(), strict=True), strict=True)
+    file = io.BytesIO()
+    pq.write_table(pa.table({_as_text(name): typed(name, cells) for name, cells in columns}), file)
+    return file.getvalue()
+
+
+def _as_text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text.encode(errors="backslashreplace").decode()
 
 
 FORMATS: dict[str, Callable[[Report], str]] = {

@@ -1,48 +1,71 @@
 """Finds and reads result files."""
 
 import json
-import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from bench.core.backend import Ceilings, Device
+from bench.core.backend import Ceilings, Device, Kernel
 from bench.core.check import Deviation
 from bench.core.errors import InputError, describe
 from bench.core.result import FORMAT_VERSION, RESULT_FILE, Outcome, Result, Status
 from bench.core.workload import PhaseWork, Work
-from bench.report.rows import build_report
+from bench.report.rows import Report, report_of_runs
+from bench.report.runs import Run, runs_of
 
 MAX_FILE_BYTES = 256 * 2**20
 
+T = TypeVar("T")
+Warn = Callable[[str], None]
 
-def load_results(paths: Sequence[Path], warn: Callable[[str], None]) -> list[Result]:
+
+def load_results(paths: Sequence[Path], warn: Warn) -> list[Result]:
     """Every readable result under these folders, once each; `warn` hears of the others."""
-    results: dict[str, Result] = {}
-    for _, result in each_result(paths, warn):
-        # A copy taken in mid-run has fewer rows than its original.
-        known = results.setdefault(result.id, result)
-        if len(result.implementations) > len(known.implementations):
-            results[result.id] = result
-    if not results:
-        raise InputError(f"{', '.join(map(str, paths))}: no readable {RESULT_FILE} found")
-    return list(results.values())
+    found = (result for _, result in each_result(paths, warn))
+    return _once_each(((r.id, len(r.implementations), r) for r in found), paths)
 
 
-def each_result(
-    paths: Sequence[Path], warn: Callable[[str], None]
-) -> Iterator[tuple[Path, Result]]:
-    for file in _find(paths):
-        try:
-            result = read_result(file)
-        except InputError as error:
-            warn(f"{file}: skipped: {error}")
-        else:
-            yield file, result
+def load_report(paths: Sequence[Path], warn: Warn, baselines: Sequence[str] = ()) -> Report:
+    """The report of `load_results`, without ever holding those."""
+    found = (runs for _, (_, runs) in _each_readable(paths, warn) if runs)
+    kept = _once_each(((runs[0].origin.id, len(runs), runs) for runs in found), paths)
+    return report_of_runs([run for runs in kept for run in runs], baselines)
+
+
+def each_result(paths: Sequence[Path], warn: Warn) -> Iterator[tuple[Path, Result]]:
+    return ((file, result) for file, (result, _) in _each_readable(paths, warn))
 
 
 def read_result(file: Path) -> Result:
+    return _read(file)[0]
+
+
+def _once_each(found: Iterable[tuple[str, int, T]], paths: Sequence[Path]) -> list[T]:
+    """Of ids, row counts and values. A copy taken in mid-run has fewer rows than its original."""
+    fullest: dict[str, tuple[int, T]] = {}
+    for name, rows, value in found:
+        if name not in fullest or rows > fullest[name][0]:
+            fullest[name] = rows, value
+    if not fullest:
+        raise InputError(f"{', '.join(map(str, paths))}: no readable {RESULT_FILE} found")
+    return [value for _, value in fullest.values()]
+
+
+def _each_readable(
+    paths: Sequence[Path], warn: Warn
+) -> Iterator[tuple[Path, tuple[Result, list[Run]]]]:
+    for file in _find(paths, warn):
+        try:
+            contents = _read(file)
+        except InputError as error:
+            warn(f"{file}: skipped: {error}")
+        else:
+            yield file, contents
+
+
+def _read(file: Path) -> tuple[Result, list[Run]]:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
@@ -52,24 +75,32 @@ def read_result(file: Path) -> Result:
                 f"its format is {version} and this rlsweep reads {FORMAT_VERSION}; upgrade rlsweep"
             )
         result = _to_result(record)
-        build_report([result])  # what cannot make rows must fail here, where the file is known
+        return result, runs_of(result)  # what cannot make rows must fail where the file is known
     except OSError as error:
         raise InputError(f"it cannot be read ({error.strerror})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"it is not whole, valid JSON ({describe(error)})") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"it is not an rlsweep result ({describe(error)})") from None
-    return result
 
 
-def _find(paths: Sequence[Path]) -> Iterator[Path]:
+def _find(paths: Sequence[Path], warn: Warn) -> Iterator[Path]:
+    def skip(error: OSError) -> None:
+        warn(f"{error.filename}: skipped: it cannot be read ({error.strerror})")
+
     for path in paths:
         try:
             path.stat()
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from None
     for path in paths:
-        yield from sorted(path.rglob(RESULT_FILE)) if path.is_dir() else [path]
+        if not path.is_dir():
+            yield path
+            continue
+        for folder, inner, files in os.walk(path, onerror=skip):
+            inner.sort()
+            if RESULT_FILE in files:
+                yield Path(folder, RESULT_FILE)
 
 
 def _to_result(record: dict[str, Any]) -> Result:
@@ -91,19 +122,9 @@ def _to_work(record: dict[str, Any]) -> Work:
 
 
 def _to_outcome(record: dict[str, Any]) -> Outcome:
-    parts: dict[str, Any] = {
-        stage: {name: Deviation(**found) for name, found in record[stage].items()}
-        for stage in ("check", "recheck")
-    }
-    parts["status"] = Status(record["status"])
-    outcome = Outcome(**record | parts)
-    texts = [outcome.name, outcome.reason or "", outcome.known_issue or "", *outcome.flags]
-    if not all(isinstance(text, str) for text in (*texts, *outcome.texts)):
-        raise ValueError(f"{outcome.name} has a name, reason or flag that is not text")
-    if not all(map(math.isfinite, outcome.metrics.values())):
-        raise ValueError(f"{outcome.name} has a metric that is not a finite number")
-    if not all(0 < ms < math.inf for ms in outcome.samples_ms):
-        raise ValueError(f"{outcome.name} has a sample that is not a positive time")
-    if outcome.status == Status.OK and not outcome.samples_ms:
-        raise ValueError(f"{outcome.name} is ok but has no samples")
+    outcome = Outcome(**record)
+    outcome.status = Status(record["status"])
+    outcome.check = {name: Deviation(**found) for name, found in record["check"].items()}
+    outcome.recheck = {name: Deviation(**found) for name, found in record["recheck"].items()}
+    outcome.top_kernels = [Kernel(**found) for found in record.get("top_kernels", ())]
     return outcome

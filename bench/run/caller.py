@@ -1,5 +1,6 @@
 """Makes and times the implementations' calls, announcing each to the supervisor."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,13 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench.core.backend import Backend, Sample
+from bench.core.backend import Backend, Kernel, Powered, Repeating, Sample
 from bench.core.workload import Probing, Problem
 from bench.run.contender import Contender
 from bench.run.messages import Job, Step
 from bench.run.store import safe_name
 from bench.run.team import Team
 from bench.run.workers import Send
+
+TimedCall = Callable[[], tuple[Sample, Any]]
+
+BURSTS_IN_WINDOW = 8  # of replays, between which the ranks agree whether to go on
 
 
 class Caller:
@@ -34,14 +39,19 @@ class Caller:
         return 1e3 * (time.perf_counter() - started_s)
 
     def call(self, name: str, activity: str, probe: bool = False) -> tuple[Sample, Any]:
-        self._send(Step(activity, name, limited=True))
-        contender = self._contenders[name]
-        contender.step("reset")
-        if probe and isinstance(self._problem, Probing):
-            call = self._problem.prepare_probe(contender.function)
-        else:
-            call = self._problem.prepare(contender.function)
-        return self.time(contender.replay or partial(self._backend.time, call))
+        """With the cache as it is, since flushing takes memory that a meter would count."""
+        return self._time(self._prepare(name, activity, probe))
+
+    def sample(self, name: str, activity: str) -> Sample:
+        return self.time(self._prepare(name, activity))
+
+    def time(self, timed_call: TimedCall) -> Sample:
+        self.cool_cache()
+        return self._time(timed_call)[0]
+
+    def cool_cache(self) -> None:
+        if self._job.point.measure.cold_l2:
+            self._backend.flush_cache()
 
     def record(self, name: str) -> None:
         self._send(Step("recording its graph", name, limited=True))
@@ -51,24 +61,67 @@ class Caller:
         with contender.capturing():
             contender.replay = self._backend.record(call)
 
-    def time(self, timed_call: Callable[[], tuple[Sample, Any]]) -> tuple[Sample, Any]:
-        """Every rank gets the slowest one's sample, so that all take the same number."""
-        if self._job.point.measure.cold_l2:
-            self._backend.flush_cache()
-        sample, outputs = timed_call()
-        samples = self._team.gather(sample)
-        if samples[1:]:
-            slowest = max(samples, key=lambda found: found.ms)
-            sample = replace(slowest, ranks_ms=tuple(found.ms for found in samples))
-        return sample.each_of(self._job.repeats), outputs
-
     def close(self, name: str) -> None:
         if contender := self._contenders.pop(name, None):
             self._send(Step("closing", name, limited=True))
             contender.replay = None  # its graph may use what closing frees
             contender.step("close")
 
-    def trace(self, name: str) -> None:
-        path = self._job.folder / f"trace-{safe_name(name)}.json"
-        with nullcontext() if self._team.rank else self._backend.trace(path):
-            self.call(name, "tracing")
+    def energy_j(self, name: str, call_ms: float) -> float | None:
+        """Of the work done once, from calls in a row that fill the window."""
+        window_s, contender = self._job.point.measure.energy_s, self._contenders[name]
+        replay = contender.replay
+        # Replays made one at a time would leave the device mostly idle.
+        can_fill = not replay or (isinstance(replay, Repeating) and not contender.has("reset"))
+        backend = self._backend
+        meter = backend.meter_energy() if can_fill and isinstance(backend, Powered) else None
+        if not all(self._team.gather(meter is not None)):
+            return None
+        assert meter
+        burst = math.ceil(1e3 * window_s / BURSTS_IN_WINDOW / (call_ms * self._job.repeats))
+        calls, end_s = 0, time.perf_counter() + window_s
+        with meter:
+            while not any(self._team.gather(calls > 0 and time.perf_counter() > end_s)):
+                timed_call = self._prepare(name, "measuring energy")
+                if isinstance(replay, Repeating):
+                    replay.repeat(burst)
+                else:
+                    timed_call()
+                calls += burst if replay else 1
+        joules = self._team.gather(meter.joules)
+        return None if None in joules else sum(filter(None, joules)) / calls / self._job.repeats
+
+    def trace(self, name: str) -> list[Kernel]:
+        """The first rank's kernels, longest first, for the work done once."""
+        path, repeats = self._job.folder / f"trace-{safe_name(name)}.json", self._job.repeats
+        timed_call = self._prepare(name, "tracing")
+        self.cool_cache()
+        with nullcontext() if self._team.rank else self._backend.trace(path) as kernels:
+            if isinstance(timed_call, Repeating):
+                timed_call.repeat(1)  # without the timer's own kernels
+            else:
+                timed_call()
+            self._send(Step("writing its trace", name))
+        found = self._team.gather(kernels)[0] or []
+        return [
+            Kernel(kernel.name, kernel.calls / repeats, kernel.ms / repeats) for kernel in found
+        ]
+
+    def _prepare(self, name: str, activity: str, probe: bool = False) -> TimedCall:
+        self._send(Step(activity, name, limited=True))
+        contender = self._contenders[name]
+        contender.step("reset")
+        if probe and isinstance(self._problem, Probing):
+            call = self._problem.prepare_probe(contender.function)
+        else:
+            call = self._problem.prepare(contender.function)
+        return contender.replay or partial(self._backend.time, call)
+
+    def _time(self, timed_call: TimedCall) -> tuple[Sample, Any]:
+        """Every rank gets the slowest one's sample, so that all take the same number."""
+        sample, outputs = timed_call()
+        samples = self._team.gather(sample)
+        if samples[1:]:
+            slowest = max(samples, key=lambda found: found.ms)
+            sample = replace(slowest, ranks_ms=tuple(found.ms for found in samples))
+        return sample.each_of(self._job.repeats), outputs

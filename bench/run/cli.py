@@ -21,10 +21,11 @@ UNSUPPORTED = ("config_path", "config_name", "experimental_rerun")
 
 
 def main() -> NoReturn:
-    run_command(lambda: _launch(list(sys.argv)))
+    run_command(lambda: launch(list(sys.argv)))
 
 
-def _launch(argv: list[str]) -> int:
+def launch(argv: list[str]) -> int:
+    """Of a whole command line, the program included. Returns the exit code."""
     arguments = parse_arguments(get_args_parser(), argv[1:])
     flags = [word for word in argv[1:] if word not in arguments.overrides]
     _require_usable_flags(arguments)

@@ -32,6 +32,9 @@ class Contender:
         context: AbstractContextManager[object] = getattr(self.function, "capturing", nullcontext)()
         return context
 
+    def has(self, step: str) -> bool:
+        return bool(getattr(self.function, step, None))
+
     def step(self, name: str, *arguments: object) -> None:
         """Runs `setup`, `reset` or `close`, where the implementation has it."""
         if method := getattr(self.function, name, None):

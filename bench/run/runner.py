@@ -62,8 +62,10 @@ class Runner:
                     _search(task, entry, _Run(folder, workers, progress, provenance))
             else:
                 _measure(task, _Run(start(label, task.point), workers, progress, provenance))
-            if isinstance(workers, Ranks) and replicate < len(assignment.runs):
-                workers.close()  # a replicate is a fresh process
+            # A replicate is a fresh process, and a profiler's hooks would slow the next point.
+            is_spent = replicate < len(assignment.runs) or task.point.profile
+            if isinstance(workers, Ranks) and is_spent:
+                workers.close()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from omegaconf import AnyNode, DictConfig, IntegerNode, ListConfig, Node, OmegaC
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.core.point import Point
+from bench.core.sizes import may_hold_size, read_size
 from bench.run.compose import (
     compose_config,
     explain_value,
@@ -17,7 +18,6 @@ from bench.run.compose import (
     workload_class,
 )
 from bench.sweep.setting import Setting
-from bench.sweep.sizes import may_hold_size, read_size
 
 MAX_TEMPLATES = 256
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 from bench.core.backend import Sample
 from bench.core.check import Deviation, explain_failures
-from bench.core.result import Status
+from bench.core.result import Status, rounded
 from bench.core.sampling import take_turns
 from bench.core.workload import Describing, Probing, Problem
 from bench.run.caller import Caller
@@ -82,6 +83,7 @@ class Trial:
             self._crowded = len(self._open) > 1
             self._warm_up()
             self._time_in_rounds()
+            self._measure_energy()
             self._check_again()
 
     def _check_each_alone(self) -> None:
@@ -110,6 +112,8 @@ class Trial:
         outcome.timer = backend.replay_timer if self._is_replayed else backend.timer
         outcome.cold_l2 = self._measure.cold_l2
         monitor = backend.monitor()
+        if self._job.single_call:
+            self._caller.cool_cache()
         with backend.meter_memory() as meter:
             with limiting_memory(backend, hardware):
                 outcome.setup_ms = self._caller.set_up(name)
@@ -128,7 +132,8 @@ class Trial:
         require_within_limit(self._problem.input_bytes + meter.peak_bytes, hardware)
         if self._job.single_call:
             monitor.poll()
-            outcome.flag("single_call", *monitor.flags())
+            outcome.flag("single_call")
+            outcome.record_conditions(monitor)
             # Compilation cannot be taken out of the phases, so they are kept only without it.
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - outcome.compile_ms, phases_ms))
@@ -158,7 +163,7 @@ class Trial:
                     self._caller.record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
-                    call_ms = self._caller.call(name, "warming up")[0].ms
+                    call_ms = self._caller.sample(name, "warming up").ms
                     outcome.warmup_ms.append(call_ms)
 
     def _time_in_rounds(self) -> None:
@@ -182,10 +187,10 @@ class Trial:
                 if (ms := self._time_yardstick(name, yardsticks[name])) is None:
                     del samples[turn]
                 else:
-                    samples[turn].append(ms)
+                    samples[turn].append(rounded(ms))
             monitor.poll()
         for outcome in self._open.values():
-            outcome.flag(*monitor.flags())
+            outcome.record_conditions(monitor)
             outcome.yardsticks_ms = {
                 name: samples[YARDSTICK + name]
                 for name in yardsticks
@@ -194,7 +199,7 @@ class Trial:
 
     def _take_sample(self, name: str) -> None:
         compiled_ms = self._backend.compile_ms()
-        self._open[name].add_sample(self._caller.call(name, "timing")[0])
+        self._open[name].add_sample(self._caller.sample(name, "timing"))
         if self._backend.compile_ms() > compiled_ms:
             self._open[name].flag("recompiled")
 
@@ -202,11 +207,19 @@ class Trial:
         """None where it does not fit: that costs a lone worker a column, not the rows."""
         self._send(Step(f"timing the yardstick {name}"))
         try:
-            return self._caller.time(partial(self._backend.time, call))[0].ms
+            return self._caller.time(partial(self._backend.time, call)).ms
         except Exception as error:
             if self._team is not ALONE or not self._backend.is_out_of_memory(error):
                 raise
             return None
+
+    def _measure_energy(self) -> None:
+        """After the rounds, since it heats the device, and before the check that covers it."""
+        # A GPU's counter would include the flushes.
+        if self._measure.energy_s and not self._measure.cold_l2:
+            for name, outcome in list(self._open.items()):
+                with self._blaming(name):
+                    outcome.energy_j = self._caller.energy_j(name, median(outcome.samples_ms))
 
     def _check_again(self) -> None:
         self._send(Step("changing the inputs and the reference"))
@@ -227,7 +240,7 @@ class Trial:
                     name, self._caller.call(name, "last call")[1], outcome.recheck, AFTER_TIMING
                 )
                 if self._job.point.profile:
-                    self._caller.trace(name)
+                    outcome.record_kernels(self._caller.trace(name))
                 self._caller.close(name)
                 if outcome.status == Status.WRONG and not self._measure.time_wrong:
                     outcome.drop_timings()

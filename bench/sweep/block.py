@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from bench.core.errors import suggest
 from bench.core.point import DTYPE_ALIASES
+from bench.core.sizes import read_size
 from bench.sweep.setting import Setting, error_at
-from bench.sweep.sizes import read_size
 
 MAX_POINTS = 100_000
 

@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from bench.core.errors import first_line
+from bench.core.sizes import read_size
 from bench.sweep.block import MAX_POINTS, Column
 from bench.sweep.setting import Setting, error_at
-from bench.sweep.sizes import read_size
 
 MAX_OVERRIDE_LENGTH = 100_000
 MAX_NESTING = 20

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import psutil
 
 from bench.backends import nvidia
+from bench.backends.energy import energy_meter
 from bench.backends.host import LoadMonitor, limit_to_free_memory
 from bench.backends.jax.ceilings import measure_ceilings
 from bench.backends.jax.compiler import CompileClock
@@ -27,7 +28,7 @@ from bench.backends.jax.memory import (
     wait_for_devices,
 )
 from bench.backends.jax.mesh import make_mesh
-from bench.core.backend import Ceilings, Device, MemoryMeter, Monitor, Sample
+from bench.core.backend import Ceilings, Device, EnergyMeter, MemoryMeter, Monitor, Sample
 from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 from bench.core.phases import record_moments, record_phases
@@ -80,7 +81,8 @@ class JaxBackend:
 
     def flush_cache(self) -> None:
         for device in self._devices:
-            jnp.ones(CACHE_FLUSH_BYTES, jnp.uint8, device=device).block_until_ready()
+            # Read last: lines left dirty would be written back during the timed call.
+            jnp.ones(CACHE_FLUSH_BYTES // 4, device=device).sum().block_until_ready()
 
     @contextmanager
     def meter_memory(self) -> Iterator[MemoryMeter]:
@@ -112,6 +114,11 @@ class JaxBackend:
         if self.device.kind == "tpu":
             return nvidia.NvmlMonitor(flags=["unmonitored"])
         return nvidia.NvmlMonitor(*(nvidia.uuid_of(d.local_hardware_id) for d in self._devices))
+
+    def meter_energy(self) -> EnergyMeter | None:
+        if self.device.kind != "gpu":
+            return None
+        return energy_meter(*(nvidia.uuid_of(d.local_hardware_id) for d in self._devices))
 
     def trace(self, path: Path) -> AbstractContextManager[None]:
         """A folder, for XProf or TensorBoard, that holds a file for Perfetto too."""

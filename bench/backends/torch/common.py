@@ -2,8 +2,8 @@
 
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from statistics import harmonic_mean
@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from bench.backends.torch.ranks import company
-from bench.core.backend import Ceilings, Sample
+from bench.backends.torch.trace import tracing
+from bench.core.backend import Ceilings, Kernel, Sample
 from bench.core.phases import record_phases
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -78,7 +79,8 @@ class TorchBackend(ABC):
         return Ceilings(max(rates), 2e3 * self.copy_bytes / copy_ms, harmonic_mean(rates))
 
     def flush_cache(self) -> None:
-        torch.empty(CACHE_FLUSH_BYTES, dtype=torch.uint8, device=self.torch_device).fill_(1)
+        # Read last: lines left dirty would be written back during the timed call.
+        torch.ones(CACHE_FLUSH_BYTES // 4, device=self.torch_device).sum()
 
     def size_of(self, outputs: Any) -> int:
         return sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
@@ -88,11 +90,8 @@ class TorchBackend(ABC):
             text in str(error) for text in self.out_of_memory_texts
         )
 
-    @contextmanager
-    def trace(self, path: Path) -> Iterator[None]:
-        with torch.profiler.profile() as profiler:
-            yield
-        profiler.export_chrome_trace(str(path))
+    def trace(self, path: Path) -> AbstractContextManager[list[Kernel]]:
+        return tracing(path, self.torch_device)
 
     def _gemm_rate(self, dtype: torch.dtype, product: Callable[..., torch.Tensor]) -> float:
         size = 256

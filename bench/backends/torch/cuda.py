@@ -4,15 +4,16 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from bench.backends.energy import energy_meter
 from bench.backends.nvidia import NvmlMonitor, driver_version
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.backends.torch.ranks import company
-from bench.core.backend import Device, Sample
+from bench.core.backend import Device, EnergyMeter, Sample
 from bench.core.phases import record_moments
 from bench.core.result import SHARED_DEVICE
 
@@ -54,17 +55,7 @@ class CudaBackend(TorchBackend):
         # NCCL's watchdog thread uses CUDA meanwhile.
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             outputs = call()
-        return partial(self._time_replay, graph, outputs)
-
-    def _time_replay(self, graph: torch.cuda.CUDAGraph, outputs: Any) -> tuple[Sample, Any]:
-        self.synchronize()
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        self.line_up()
-        start = self.mark()
-        graph.replay()
-        end = self.mark()
-        self.synchronize()
-        return Sample(self.elapsed_ms(start, end), {}), outputs
+        return Replay(self, graph, outputs)
 
     def mark(self) -> torch.Event:
         event = torch.Event(self.torch_device, enable_timing=True)  # lighter than torch.cuda's
@@ -112,9 +103,35 @@ class CudaBackend(TorchBackend):
             return False
         return True
 
+    def meter_energy(self) -> EnergyMeter | None:
+        return None if company.shares_gpus else energy_meter(self._uuid)
+
     def monitor(self) -> NvmlMonitor:
         flags = [SHARED_DEVICE] * company.shares_gpus
         return NvmlMonitor(self._uuid, own_processes=1 + len(company.neighbours), flags=flags)
+
+
+@dataclass(frozen=True)
+class Replay:
+    backend: CudaBackend
+    graph: torch.cuda.CUDAGraph
+    outputs: Any
+
+    def __call__(self) -> tuple[Sample, Any]:
+        backend = self.backend
+        backend.synchronize()
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        backend.line_up()
+        start = backend.mark()
+        self.graph.replay()
+        end = backend.mark()
+        backend.synchronize()
+        return Sample(backend.elapsed_ms(start, end), {}), self.outputs
+
+    def repeat(self, times: int) -> None:
+        for _ in range(times):
+            self.graph.replay()
+        self.backend.synchronize()
 
 
 def _load_cublas(device: int) -> None:

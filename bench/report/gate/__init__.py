@@ -1,0 +1,1 @@
+"""Whether anything got slower between two sets of results."""

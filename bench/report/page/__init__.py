@@ -1,0 +1,1 @@
+"""The report as one web page, and its plots as files."""

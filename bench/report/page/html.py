@@ -1,0 +1,50 @@
+"""The report as one file that needs no network."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from bench.core.errors import printable
+from bench.report import display
+from bench.report.page import sheet
+from bench.report.page.answer import answer
+from bench.report.page.chapters import chapters_of
+from bench.report.page.looks import Looks
+from bench.report.rows import Report
+from bench.report.text import counted
+
+
+def as_html(report: Report, filters: Sequence[str] = ()) -> str:
+    """`filters` are the conditions that chose its rows."""
+    template, style, script = (
+        (files(__package__) / f"report.{suffix}").read_text("utf-8")
+        for suffix in ("html", "css", "js")
+    )
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["counted"] = counted
+    looks, rows = Looks(report), report.rows
+    days = sorted(
+        run.origin.started[:10] for c in report.contests for pool in c.pools for run in pool
+    )
+    flags = sorted({flag for row in rows for flag in display.flags_of(row)})
+    page = environment.from_string(template).render(
+        report=report,
+        chapters=list(chapters_of(report, looks)),
+        looks=looks,
+        filters=filters,
+        days=list(dict.fromkeys([days[0], days[-1]])),
+        stacks=display.stacks(report),
+        flags={flag: display.FLAG_MEANINGS.get(flag, "see the result") for flag in flags},
+        answer=answer,
+        sheet=sheet,
+        title_of=display.common_title,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return "\n".join(map(printable, page.split("\n")))

@@ -1,0 +1,32 @@
+# @package _global_
+defaults:
+  - _self_
+  - /model: tiny                # none of it is used
+
+seq_len: 1600                   # additions in the kernel's chain, of about 2 ns each
+seed: 0
+
+workload:
+  _target_: bench.workloads.calibration.Calibration
+  name: calibration
+  backend: bench.backends.torch
+  baseline: chain
+  axes: [seq_len, seed]
+
+  graph: true                   # time replays of a CUDA graph; else plain calls, between events
+  repeats: 8                    # of the kernel in one call; times are for one
+
+  time_unit: us
+  tables:
+    - [kernel_ms, do_bench_ms, do_bench_cudagraph_ms, torch_benchmark_ms]
+
+  implementations:
+    chain:
+      _target_: bench.workloads.calibration.chain.add_one_by_one
+      _partial_: true
+      requires: [triton>=3.6]
+      device: gpu
+    host_chain:
+      _target_: bench.workloads.calibration.host_chain.add_one_by_one
+      _partial_: true
+      device: cpu
