@@ -10,7 +10,7 @@ from bench.core.workload import Work
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
-TOP_KERNELS = 20
+TOP_KERNELS = 10
 SHARED_DEVICE = "shared_device"  # the flag of a row whose times mean nothing
 
 

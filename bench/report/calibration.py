@@ -93,7 +93,7 @@ def gate(processes: Sequence[Process]) -> Section:
         f"Target: at most {MOST_FALSE_ALARMS} and at least {FEWEST_CAUGHT}. "
         + (f"Use measure.replicates={enough[0]}. " if enough else "It needs more --runs. ")
         + f"Processes differ by {noise:.2%}; of a single run the gate assumes {floor:.0%}, "
-        "or --noise-floor. The last column has the false alarms where one side's runs all come first."
+        "or --noise-floor. The last column has the false alarms where one side runs first."
     )
     title = f"The gate, in 100 comparisons of {len(names)} rows, from {len(readings)} runs"
     return Section(title, columns, conclusion, bool(enough))

@@ -12,6 +12,7 @@ from bench.core.check import Deviation
 from bench.core.errors import InputError, describe
 from bench.core.result import FORMAT_VERSION, RESULT_FILE, Outcome, Result, Status
 from bench.core.workload import PhaseWork, Work
+from bench.report.bulk import bulk_map
 from bench.report.rows import Report, report_of_runs
 from bench.report.runs import Run, runs_of
 
@@ -29,13 +30,24 @@ def load_results(paths: Sequence[Path], warn: Warn) -> list[Result]:
 
 def load_report(paths: Sequence[Path], warn: Warn, baselines: Sequence[str] = ()) -> Report:
     """The report of `load_results`, without ever holding those."""
-    found = (runs for _, (_, runs) in _each_readable(paths, warn) if runs)
-    kept = _once_each(((runs[0].origin.id, len(runs), runs) for runs in found), paths)
-    return report_of_runs([run for runs in kept for run in runs], baselines)
+    files, found = list(_find(paths, warn)), []
+    with bulk_map(len(files)) as each:
+        for file, runs in zip(files, each(_runs_or_refusal, files), strict=True):
+            if isinstance(runs, InputError):
+                warn(f"{file}: skipped: {runs}")
+            elif runs:
+                found.append((runs[0].origin.id, len(runs), runs))
+        return report_of_runs([run for runs in _once_each(found, paths) for run in runs], baselines)
 
 
 def each_result(paths: Sequence[Path], warn: Warn) -> Iterator[tuple[Path, Result]]:
-    return ((file, result) for file, (result, _) in _each_readable(paths, warn))
+    for file in _find(paths, warn):
+        try:
+            result = read_result(file)
+        except InputError as error:
+            warn(f"{file}: skipped: {error}")
+        else:
+            yield file, result
 
 
 def read_result(file: Path) -> Result:
@@ -53,16 +65,11 @@ def _once_each(found: Iterable[tuple[str, int, T]], paths: Sequence[Path]) -> li
     return [value for _, value in fullest.values()]
 
 
-def _each_readable(
-    paths: Sequence[Path], warn: Warn
-) -> Iterator[tuple[Path, tuple[Result, list[Run]]]]:
-    for file in _find(paths, warn):
-        try:
-            contents = _read(file)
-        except InputError as error:
-            warn(f"{file}: skipped: {error}")
-        else:
-            yield file, contents
+def _runs_or_refusal(file: Path) -> list[Run] | InputError:
+    try:
+        return _read(file)[1]
+    except InputError as error:
+        return InputError(str(error))  # without the traceback, which holds the file
 
 
 def _read(file: Path) -> tuple[Result, list[Run]]:

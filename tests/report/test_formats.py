@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from bench.core.workload import PhaseWork
@@ -76,6 +77,39 @@ def test_csv_has_no_formulas_and_json_is_exact(folder, command):
     assert json.loads(command(folder, "--format", "json")[1])[-1]["reason"].startswith(HOSTILE)
 
 
+def test_parquet_has_the_rows_of_json_with_types(folder, command, tmp_path):
+    write_result(folder, outcome("eager", 3, entry={"chunk": 4}), **{"hardware.mesh": [2, 2]})
+    write_result(folder, outcome("eager", 3, entry={"chunk": "auto"}, reason="\udcff"), seed=1)
+    assert command(folder, "--output", tmp_path / "rows.parquet") == (0, "", "")
+    table = pq.read_table(tmp_path / "rows.parquet")
+    expected = json.loads(command(folder, "--format", "json")[1])
+    assert table.column_names == list(expected[0])
+    for column in set(table.column_names) - {"entry.chunk", "reason"}:
+        assert table[column].to_pylist() == [row[column] for row in expected]
+    assert set(table["entry.chunk"].to_pylist()) == {None, "4", "auto"}
+    assert [str(table[name].type) for name in ("samples", "speedup")] == ["int64", "double"]
+
+
+@pytest.mark.parametrize("form", ["parquet", "html"])
+def test_a_file_format_is_kept_from_a_terminal(folder, command, monkeypatch, form):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert command(folder, "--format", form)[::2] == (
+        2,
+        f"error: --format {form}: needs a file; add --output report.{form}\n",
+    )
+
+
+def test_reading_in_several_processes_changes_nothing(folder, command, monkeypatch):
+    write_result(folder, outcome("cut", 1)).write_text("{")
+    alone = command(folder, folder)
+    program = "from bench.report import bulk; bulk.BULK_FROM = 1; import runpy;"
+    program += "runpy.run_module('bench.aggregate', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", program, folder, folder], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == alone
+
+
 def test_output_takes_its_format_from_the_suffix(folder, command, tmp_path):
     assert command(folder, "--output", tmp_path / "new/rows.JSON") == (0, "", "")
     assert len(json.loads((tmp_path / "new/rows.JSON").read_text())) == 5
@@ -121,6 +155,8 @@ def test_a_file_saved_by_an_editor_reads_the_same(folder, command, encoding):
         ("in --fromat csv", "did you mean --format?"),
         ("in --output empty", "cannot be written"),
         ("in --output result.json", "choose another name"),
+        ("in --baseline eagre", "did you mean eager?"),
+        ("in --output a.csv --plots a.csv", "--plots a.csv/"),
     ],
 )
 def test_bad_input(folder, command, monkeypatch, arguments, message):
@@ -135,5 +171,5 @@ def test_imports_no_torch(folder):
     command = [sys.executable, "-X", "importtime", "-m", "bench.aggregate", folder]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "pandas" in imported
-    assert "torch" not in imported
+    assert "rich" in imported
+    assert not imported & {"torch", "matplotlib"}

@@ -38,6 +38,20 @@ def test_no_speedup_without_an_ok_baseline(tmp_path, rows):
     assert [(row["speedup"], row["winner"]) for row in rows()] == [(None, True), (None, False)]
 
 
+def test_another_baseline_for_each_workload_that_has_it(tmp_path, rows):
+    write_result(tmp_path, outcome("eager", 10), outcome("fast", 5))
+    write_result(tmp_path, outcome("eager", 10), outcome("slow", 40), workload="x")
+    assert [row["speedup"] for row in rows("--baseline", "fast")] == [1, 0.5, None, None]
+    both = rows("--baseline", "fast", "--baseline", "slow")
+    assert [row["speedup"] for row in both] == [1, 0.5, 4, 1]
+
+
+def test_namesakes_in_two_workloads_need_no_telling_apart(tmp_path, rows):
+    write_result(tmp_path, outcome("fused", 1, entry={"_target_": "a.loss"}))
+    write_result(tmp_path, outcome("fused", 1, entry={"_target_": "b.norm"}), workload="x")
+    assert "entry._target_" not in rows()[0]
+
+
 def test_replicates_pool_and_widen_the_interval(tmp_path, rows):
     for ms in (10, 10, 10, 20):
         write_result(tmp_path, outcome("eager", ms))

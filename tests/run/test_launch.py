@@ -110,12 +110,20 @@ def test_a_failed_write_stops_the_launch_in_one_line(launch, monkeypatch):
     assert (run.code, "No space left" in line, "[2/2]" in run.out) == (1, True, False)
 
 
-def test_profile_writes_a_trace(launch):
+def test_profile_writes_a_trace_and_the_top_kernels(launch):
     run = launch(only("eager"), FEW, "profile=true", "measure.cold_l2=true")
     (trace,) = run.folder.rglob("trace-eager.json")
     assert "aten::mm" in {
         event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
     }
+    eager = run.results()[0]["implementations"]["eager"]
+    kernels = {kernel["name"]: kernel for kernel in eager["top_kernels"]}
+    assert kernels["aten::mm"]["calls"] == 3
+    assert sum(kernel["ms"] for kernel in kernels.values()) <= run["eager"]["kernel_ms"]
+    assert "top kernels of eager" in run.out
+    # The flush is in neither the trace nor the memory.
+    assert "aten::ones" not in trace.read_text()
+    assert run["eager"]["peak_memory_gib"] < 0.02
 
 
 def test_own_preset_from_a_config_dir(launch, tmp_path):

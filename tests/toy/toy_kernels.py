@@ -18,6 +18,20 @@ def double(value, point, token_bytes=0, wrong_from=None, longest=None):
     return (3 if wrong_from and point.seq_len >= wrong_from else 2) * value
 
 
+def warm(value, point, joules):
+    toy_backend.ledger.joules += joules
+    time.sleep(0.001)
+    return 2 * value
+
+
+class Resetting:
+    def reset(self):
+        pass
+
+    def __call__(self, value, point):
+        return warm(value, point, 1)
+
+
 def fragile(value, point):
     """Fails at the seed n for as long as there is a file such as `hangs-n`."""
     if Path(f"raises-{point.seed}").exists():

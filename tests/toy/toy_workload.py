@@ -1,7 +1,6 @@
 """Doubles a number. It imports no framework, so that a launch of it is quick."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from bench.core.check import Deviation
 from bench.core.workload import Work, Workload
@@ -14,6 +13,16 @@ class Toy(Workload):
 
     def build(self, point, device):
         return Problem(point)
+
+
+@dataclass
+class ReplayedToy(Toy):
+    """A call stands for four of the work."""
+
+    replayed = True
+
+    def work(self, point):
+        return Work(1, 1, 1, {}, repeats=4)
 
 
 @dataclass
@@ -37,7 +46,7 @@ class Problem:
         return ()
 
     def prepare(self, implementation):
-        return partial(implementation, self.value, self.point)
+        return lambda: implementation(self.value, self.point)
 
     def check(self, outputs):
         return {"double": Deviation(abs(outputs - 2 * self.value), 0)}

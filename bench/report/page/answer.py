@@ -1,12 +1,13 @@
 """Which implementation to use, in words."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.core.point import as_typed
 from bench.report import display
-from bench.report.page.curves import Curve
+from bench.report.page.curves import Curve, swept_keys
 from bench.report.page.looks import Look, Looks
 from bench.report.rows import Contest, Row, is_ranked
 from bench.report.text import counted, figure, memory_unit
@@ -73,7 +74,9 @@ def _of_winners(
     ranking = sorted(wins.items(), key=lambda pair: -len(pair[1]))
     for look, won in ranking[:WINNERS_NAMED]:
         where = f" at {len(won):,} of {len(contests):,} points"
-        if len(won) == len(contests):
+        if len(won) == 1 < len(contests):
+            where = f" at {display.values_of(won[0].contest, swept_keys(contests))}"
+        elif len(won) == len(contests):
             where = {1: "", 2: " at both points"}.get(len(won), f" at all {len(won):,} points")
         yield [look, *describe(won, where, looks), "."]
     if others := ranking[WINNERS_NAMED:]:
@@ -96,8 +99,8 @@ def _fastest(wins: Sequence[_Win], where: str, looks: Looks) -> Sentence:
     if speedups and not is_named:
         said.append(f", and {_span(speedups, _times)} as fast as the baseline, {baseline}")
     if close := sum(display.overlaps(*pair) for pair in contested):
-        place = f"At {close:,} of those, the" if wins[1:] else "The"
-        said.append(f". {place} intervals of the first two overlap, so it is too close to call")
+        place = f"At {close:,} of those the" if wins[1:] else "The"
+        said.append(f". {place} lead is too close to call")
     return said
 
 
@@ -113,6 +116,8 @@ def _leanest(wins: Sequence[_Win], where: str, looks: Looks) -> Sentence:
     if max(savings) < LEVEL_MEMORY:
         return [*said, ", but level with ", *_runner_up(contested, looks)]
     lead = _span(savings, "{:.0%}".format)
+    if min(savings) < LEVEL_MEMORY:
+        lead = f"up to {max(savings):.0%}"
     return [*said, f": {lead} less peak memory than ", *_runner_up(contested, looks)]
 
 
@@ -165,12 +170,20 @@ def _change(curve: Curve, looks: Looks) -> Sentence | None:
 
 def _failures(contests: Sequence[Contest], looks: Looks) -> Iterator[Sentence]:
     for status, words in FAILURE_WORDS.items():
-        failed = [(c, row) for c in contests for row in c.rows if row["status"] == status]
-        if names := list(dict.fromkeys(looks.of(row) for _, row in failed)):
-            listed = [part for name in names[:WINNERS_NAMED] for part in (", ", name)][1:]
-            more = f" and {len(names) - WINNERS_NAMED} more" * (len(names) > WINNERS_NAMED)
-            points = counted(len({contest for contest, _ in failed}), "point")
-            yield [*listed, f"{more} {words}{f' at {points}' * (len(contests) > 1)}."]
+        failed = Counter(
+            looks.of(row) for c in contests for row in c.rows if row["status"] == status
+        )
+        said: Sentence = []
+        for look, count in failed.most_common(WINNERS_NAMED):
+            where = f" at {counted(count, 'point')}" * (len(contests) > 1)
+            said += (
+                [", as did " if len(said) == 2 else ", ", look, where]
+                if said
+                else [look, f" {words}{where}"]
+            )
+        if said:
+            more = len(failed) - WINNERS_NAMED
+            yield [*said, f", and {more} more." if more > 0 else "."]
 
 
 def _size(row: Row) -> int:

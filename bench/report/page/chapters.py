@@ -35,6 +35,7 @@ class Chapter:
     curves: list[Curve]
     sweeps: dict[str, list[View]]  # by axis
     points: list[View]
+    opening_point: int  # the one to show first
     omission: str | None  # says what has no plots
 
     @property
@@ -66,13 +67,16 @@ def chapters_of(report: Report, looks: Looks) -> Iterator[Chapter]:
         on_curves = {contest for curve in drawn for contest in curve.contests}
         points = [_point_view(c, c not in on_curves, own, swept, looks, names) for c in spread]
 
+        rivals = [(sum(map(is_ranked, contest.rows)), n) for n, contest in enumerate(spread)]
+        opening = max(rivals, default=(0, 0))[1]
+
         omission = None
         if len(drawn) < len(drawable) or count < len(ranked):
             omission = (
                 f"{workload} has plots for {len(drawn)} of its {len(drawable):,} sweeps and "
                 f"{count} of its {len(ranked):,} points; --where chooses among them."
             )
-        yield Chapter(workload, own, swept, curves, sweeps, points, omission)
+        yield Chapter(workload, own, swept, curves, sweeps, points, opening, omission)
 
 
 class _Names:

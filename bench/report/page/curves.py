@@ -26,9 +26,10 @@ class Curve:
 
 
 def swept_keys(contests: Sequence[Contest]) -> list[str]:
-    """With the device before the hardware and versions that follow from it."""
+    """With the model and the device before the keys that may follow from them."""
     keys = distinguishing_keys(contest.setting for contest in contests)
-    return sorted(keys, key=lambda key: key != "device")
+    has_models = len({contest.setting["model"] for contest in contests}) > 1
+    return ["model"] * has_models + sorted(keys, key=lambda key: key != "device")
 
 
 def find_curves(contests: Sequence[Contest]) -> list[Curve]:

@@ -3,9 +3,10 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from bench.core.errors import printable
 from bench.report import display
@@ -19,20 +20,15 @@ from bench.report.text import counted
 
 def as_html(report: Report, filters: Sequence[str] = ()) -> str:
     """`filters` are the conditions that chose its rows."""
-    template, style, script = (
-        (files(__package__) / f"report.{suffix}").read_text("utf-8")
-        for suffix in ("html", "css", "js")
+    style, script = (
+        (files(__package__) / f"report.{suffix}").read_text("utf-8") for suffix in ("css", "js")
     )
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["counted"] = counted
     looks, rows = Looks(report), report.rows
     days = sorted(
         run.origin.started[:10] for c in report.contests for pool in c.pools for run in pool
     )
     flags = sorted({flag for row in rows for flag in display.flags_of(row)})
-    page = environment.from_string(template).render(
+    page = _template().render(
         report=report,
         chapters=list(chapters_of(report, looks)),
         looks=looks,
@@ -48,3 +44,17 @@ def as_html(report: Report, filters: Sequence[str] = ()) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return "\n".join(map(printable, page.split("\n")))
+
+
+@cache
+def _template() -> Template:
+    loader = PackageLoader("bench.report", "page")
+    environment = Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["counted"] = counted
+    return environment.get_template("report.html")

@@ -31,7 +31,8 @@ class Looks:
             workloads.setdefault(name, set()).add(workload)
         self._numbers: dict[str, int] = {}
         taken: dict[str, set[int]] = {}
-        for name in sorted(workloads, key=lambda name: (-len(workloads[name]), name)):
+        plotted = {row["implementation"] for row in report.rows if row["status"] == "ok"}
+        for name in sorted(workloads, key=lambda n: (n not in plotted, -len(workloads[n]), n)):
             rivals = [taken.setdefault(workload, set()) for workload in workloads[name]]
             free = (n for n in itertools.count() if not any(n in numbers for numbers in rivals))
             number = self._numbers[name] = next(free)

@@ -22,7 +22,7 @@ def bars_of(contest: Contest) -> list[Row]:
 
 
 def height_of_bars(contest: Contest) -> float:
-    return 0.65 + 0.3 * max(2, len(bars_of(contest)))
+    return 0.65 + 0.3 * max(4, len(bars_of(contest)))
 
 
 def draw_bars(contest: Contest, quantity: Quantity, looks: Looks, axes: Axes) -> Keys:

@@ -14,8 +14,9 @@ from bench.report.pool import Pool
 from bench.report.reproduce import command_of
 from bench.report.rows import Contest, Row
 from bench.report.runs import versions_in
-from bench.report.text import figure
+from bench.report.text import counted, figure
 
+MOST_LISTED = 4
 WORST_FIRST = (
     Status.WRONG,
     Status.CRASHED,
@@ -83,8 +84,7 @@ class Line:
 class Failure:
     look: Look
     status: str
-    reason: str
-    points: list[str]
+    reasons: list[tuple[str, str]]  # each after the points at which it struck
 
 
 def lines_of(chapter: Chapter, looks: Looks) -> Iterator[Line]:
@@ -134,14 +134,26 @@ def figure_columns(chapter: Chapter) -> list[Column]:
 
 
 def failures_of(chapter: Chapter, looks: Looks) -> list[Failure]:
-    """One for each cause, with the points at which it struck."""
-    points: dict[tuple[Look, str, str], list[str]] = {}
+    causes: dict[tuple[Look, str], dict[str, list[Contest]]] = {}
     for line in lines_of(chapter, looks):
         if line.row["status"] != "ok":
-            cause = (line.look, line.row["status"], line.row["reason"] or "")
-            points.setdefault(cause, []).append(display.values_of(line.contest, chapter.swept))
-    failures = [Failure(*cause, places) for cause, places in points.items()]
+            reasons = causes.setdefault((line.look, line.row["status"]), {})
+            reasons.setdefault(line.row["reason"] or "", []).append(line.contest)
+    failures = []
+    for (look, status), reasons in causes.items():
+        said = [(_where(chapter, contests), reason) for reason, contests in reasons.items()]
+        if more := len(said[MOST_LISTED:]):
+            said[MOST_LISTED:] = [("", f"The table has {counted(more, 'more reason')}.")]
+        failures.append(Failure(look, status, said))
     return sorted(failures, key=lambda failure: WORST_FIRST.index(Status(failure.status)))
+
+
+def _where(chapter: Chapter, contests: list[Contest]) -> str:
+    if len(set(contests)) == len(chapter.report.contests):
+        return "At every point:" if chapter.swept else ""
+    listed = "; ".join(display.values_of(c, chapter.swept) for c in contests[:MOST_LISTED])
+    more = len(contests[MOST_LISTED:])
+    return f"At {listed}{f' and {more:,} more' * bool(more)}:"
 
 
 def _typed(key: str, row: Row) -> str:
