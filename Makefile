@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
+# One at a time, under make --jobs.
+APT := flock Makefile $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
+export CHROMIUM ?= $(firstword $(shell which chromium chromium-browser google-chrome) chromium)
 
-.PHONY: install run test test-slurm
+.PHONY: install chromium run test test-slurm
 
 install: .venv/installed
 
@@ -16,7 +18,10 @@ install: .venv/installed
 run: install
 	$(BIN)/python launch.py workload=grpo_loss model=tiny measure=quick -m seq_len=128,256
 
-test: install
+chromium:
+	@command -v $(CHROMIUM) >/dev/null || { $(APT) update && $(APT) install --no-install-recommends chromium fonts-dejavu-core; }
+
+test: install chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

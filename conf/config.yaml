@@ -15,7 +15,7 @@ timeout_s: 600      # the limit on any one call, compilation included
 find_max: null      # seq_len or batch_size: search for the largest that runs
 resume: false       # skip what output_dir already holds
 dry_run: false      # list the points and stop
-profile: false      # write a trace of one call of each implementation
+profile: false      # trace one more call of each implementation, and list its top kernels
 
 hydra:
   # rlsweep names the points' folders itself, inside one folder for the launch.
@@ -63,7 +63,9 @@ hydra:
       rlsweep model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
       rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick
       rlsweep '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
-      python -m bench.aggregate outputs/ --format markdown
+      python -m bench.aggregate outputs/ --output report.html
+      python -m bench.compare old/ new/
+      python -m bench.calibrate
       python -m bench.doctor
 
       -m sweeps over comma-separated values. --hydra-help lists Hydra's own flags.

@@ -79,6 +79,7 @@ def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
         ("generation", "decoding"),
         ("tp_qknorm", "tp_qknorm"),
         ("sequence_packing", "sequence_packing"),
+        ("calibration", "calibration"),
     ],
 )
 def test_every_setting_implementation_and_flag_is_documented(name, page):

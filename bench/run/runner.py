@@ -62,8 +62,9 @@ class Runner:
                     _search(task, entry, _Run(folder, workers, progress, provenance))
             else:
                 _measure(task, _Run(start(label, task.point), workers, progress, provenance))
-            # A replicate is a fresh process, and a profiler's hooks would slow the next point.
-            is_spent = replicate < len(assignment.runs) or task.point.profile
+            # A replicate is a fresh process, and CUPTI's hooks would slow the next point.
+            is_hooked = task.point.profile and task.survey.device.kind == "gpu"
+            is_spent = is_hooked or replicate < len(assignment.runs)
             if isinstance(workers, Ranks) and is_spent:
                 workers.close()
 

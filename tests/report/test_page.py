@@ -65,7 +65,7 @@ def test_the_answer_of_a_search(tmp_path):
 
 def test_a_grid_has_curves_along_each_axis(tmp_path):
     grid = [{"model": model, "seq_len": size} for model in "ab" for size in (16, 8)]
-    assert curves(tmp_path, *grid) == [(["model"], ["a", "b"])] * 2 + [(["seq_len"], [8, 16])] * 2
+    assert curves(tmp_path, *grid) == [(["seq_len"], [8, 16])] * 2 + [(["model"], ["a", "b"])] * 2
 
 
 def test_keys_that_were_walked_together_make_one_curve(tmp_path):

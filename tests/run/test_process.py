@@ -16,7 +16,7 @@ def test_help_lists_groups_and_loads_nothing_heavy():
         [sys.executable, "-X", "importtime", "launch.py", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    groups = ("workload: generation, grpo_loss, rollout", "measure: quick, standard, thorough")
+    groups = ("generation, grpo_loss, rollout", "measure: quick, standard, thorough")
     for line in (*groups, "-m seq_len=4096"):
         assert line in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -15,7 +15,7 @@ from bench.report.text import counted, figure, memory_unit
 PEAK = "peak_memory_gib"
 LEVEL_MEMORY = 0.005  # a smaller lead is none
 WINNERS_NAMED = 4
-CHANGES_NAMED = 4
+CHANGES_NAMED = 3
 STRETCHES_NAMED = 6
 FAILURE_WORDS = {
     "wrong": "failed the check", "error": "raised an error", "crashed": "crashed",

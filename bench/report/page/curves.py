@@ -26,10 +26,18 @@ class Curve:
 
 
 def swept_keys(contests: Sequence[Contest]) -> list[str]:
-    """With the model and the device before the keys that may follow from them."""
-    keys = distinguishing_keys(contest.setting for contest in contests)
-    has_models = len({contest.setting["model"] for contest in contests}) > 1
-    return ["model"] * has_models + sorted(keys, key=lambda key: key != "device")
+    """Less the hardware and versions that only follow from the device."""
+
+    def count(*keys: str) -> int:
+        return len({tuple(as_typed(c.setting.get(key)) for key in keys) for c in contests})
+
+    keys = ["model"] * (count("model") > 1) + distinguishing_keys(c.setting for c in contests)
+    return [
+        key
+        for key in keys
+        if not (key == "hardware" or key.startswith("versions."))
+        or count("device", key) > count("device")
+    ]
 
 
 def find_curves(contests: Sequence[Contest]) -> list[Curve]:
@@ -38,7 +46,7 @@ def find_curves(contests: Sequence[Contest]) -> list[Curve]:
     covered = {contest for curve in curves for contest in curve.contests}
     if curves and (rest := [contest for contest in contests if contest not in covered]):
         curves += _curves_among(rest, swept_keys(contests))
-    return curves
+    return sorted(curves, key=lambda curve: not curve.is_numeric)
 
 
 def _curves_among(contests: Sequence[Contest], keys: Sequence[str] = ()) -> Iterator[Curve]:

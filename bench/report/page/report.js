@@ -47,6 +47,11 @@ function compareCells(a, b, direction) {
   return direction * (isNaN(difference) ? x.localeCompare(y, "en", {numeric: true}) : difference);
 }
 
+// A number must be all of a numeric cell, or 128 would also find 1280.
+function holds(cells, word) {
+  return !word || cells.some(cell => isNaN(cell) ? cell.includes(word) : cell === word);
+}
+
 function enliven(sheet) {
   const table = sheet.querySelector(".rows");
   const [search, status, more] = ["input", "select", ".more"].map(name => sheet.querySelector(name));
@@ -58,8 +63,6 @@ function enliven(sheet) {
 
   function show() {
     const wanted = search.value.toLowerCase().split(/\s+/);
-    // A number must be a whole cell, or 128 would also find 1280.
-    const holds = (cells, word) => cells.some(cell => isNaN(word || NaN) ? cell.includes(word) : cell === word || (isNaN(cell) && cell.includes(word)));
     let matches = 0;
     for (const body of ordered) {
       const isWanted = [body.dataset.status, ""].includes(status.value)

@@ -16,7 +16,7 @@ from bench.report.rows import Contest, Row
 from bench.report.runs import versions_in
 from bench.report.text import counted, figure
 
-MOST_LISTED = 4
+MOST_LISTED = 3
 WORST_FIRST = (
     Status.WRONG,
     Status.CRASHED,

@@ -17,6 +17,7 @@ from bench.report.page.quantities import Quantity
 from bench.report.rows import Row
 
 MOST_TICKS = 8
+KEYS_IN_TICK = 3
 MOST_CATEGORY_TICKS = 30
 TALLEST_IN = 12
 OOM_STYLE = {"marker": "x", "markeredgewidth": 1.8, "markersize": 6, "linestyle": ""}
@@ -82,7 +83,7 @@ def _draw_lines(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes
     )
     places = _spaced(spots)
     axes.set_xticks([xs[place] for place in places], [_tick(curve, place) for place in places])
-    axes.set_xlabel(label(", with ".join(_shown_keys(curve)), 60))
+    axes.set_xlabel(label(", with ".join(curve.keys[:KEYS_IN_TICK]), 60))
 
 
 def _draw_dots(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes: Axes) -> None:
@@ -119,14 +120,8 @@ def _spaced(spots: Sequence[float]) -> list[int]:
     return places
 
 
-def _shown_keys(curve: Curve) -> list[str]:
-    axis, *followers = curve.keys
-    implied = ("versions.", "hardware") if axis == "device" else ()
-    return [axis, *(key for key in followers if not key.startswith(implied))][:3]
-
-
 def _tick(curve: Curve, place: int) -> str:
-    values = {key: curve.contests[place].setting.get(key) for key in _shown_keys(curve)}
+    values = {key: curve.contests[place].setting.get(key) for key in curve.keys[:KEYS_IN_TICK]}
     if curve.is_numeric:
         return "\n".join(map(_short, values.values()))
     (_, first), *others = values.items()
