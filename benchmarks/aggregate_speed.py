@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench.run.store import result_text
+
 COUNTS = (2500, 5000, 10_000)
 FORMATS = ("table", "markdown", "csv", "json", "parquet")
 
@@ -23,7 +25,7 @@ def main() -> None:
         for seed in range(max(COUNTS)):
             record["id"], record["point"]["seed"] = str(seed), seed
             (place := Path(folder, str(seed))).mkdir()
-            (place / "result.json").write_text(json.dumps(record, indent=1))
+            (place / "result.json").write_text(result_text(record))
             if (count := seed + 1) in COUNTS:
                 for name in FORMATS if count == max(COUNTS) else ["json"]:
                     print(f"{count:6} results as {name:8} {measure(folder, name)}", flush=True)

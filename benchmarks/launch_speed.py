@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RLSWEEP = [sys.executable, str(ROOT / "launch.py")]
 STOCK = [sys.executable, str(ROOT / "benchmarks/stock_hydra.py")]
 SMALL = ["model=tiny", "measure.samples=3", "measure.warmup=1", "measure.energy_s=0"]
-IMPORTS = "import bench.run.cli, bench.run.launch, bench.backends.torch.cuda, scipy.stats"
+IMPORTS = "import bench.run.cli, bench.run.launch, bench.backends.torch.cuda, scipy.special"
 
 Line = tuple[float, str, psutil.Process]
 

@@ -11,7 +11,7 @@ ERROR_FLOORS = {"bf16": 2**-8, "fp16": 2**-11, "fp32": 1e-4}
 ERROR_CEILING = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # frozen, it would take a tenth of the time to load a file
 class Deviation:
     """One output's relative error, or the `defect` that leaves it without one."""
 

@@ -1,5 +1,6 @@
 """The median and its confidence interval, with no assumption about the distribution."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 
@@ -16,6 +17,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 @cache
 def _outer_rank(count: int) -> int:
-    from scipy.stats import binom  # slow to import, and `--help` has no use for it
+    """The binomial's 2.5% quantile. `scipy.stats` would take half a second more to import."""
+    from scipy.special import bdtr  # `--help` has no use for it
 
-    return max(1, int(binom.ppf(0.025, count, 0.5)))
+    return max(1, bisect_left(range(count), 0.025, key=lambda rank: bdtr(rank, count, 0.5)))

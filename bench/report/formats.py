@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bench.report import display
@@ -57,10 +57,19 @@ def as_csv(report: Report) -> str:
 
 
 def as_json(report: Report) -> str:
-    """A row to a line."""
     columns = report.columns
-    lines = (json.dumps(dict(zip(columns, row, strict=True))) for row in report.values())
-    return "[\n" + ",\n".join(lines) + "\n]\n"
+    return json_list(dict(zip(columns, row, strict=True)) for row in report.values())
+
+
+def json_list(records: Iterable[dict[str, Any]]) -> str:
+    """A record to a line."""
+    text, separator = io.StringIO(), "\n"
+    text.write("[")
+    for record in records:
+        text.write(separator + json.dumps(record))
+        separator = ",\n"
+    text.write("\n]\n")
+    return text.getvalue()
 
 
 def as_parquet(report: Report) -> bytes:

@@ -1,6 +1,7 @@
 """One row from the replicates of an implementation at a point."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -24,7 +25,7 @@ def pools_of(runs: Iterable[Run]) -> list[Pool]:
 
 def row_of(pool: Pool) -> dict[str, Any]:
     latest = pool[-1]
-    samples = sorted(ms for run in pool for ms in run.samples_ms)
+    samples = sorted(chain.from_iterable([run.samples_ms for run in pool]))
     flags = {flag for run in pool for flag in run.flags}
     if 0 < len(samples) < SAMPLES_FOR_INTERVAL:
         flags.add("few_samples")

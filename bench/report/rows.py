@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from bench.core.point import OPTIONAL_KEYS, distinguishing_keys, override_key
 from bench.core.result import SHARED_DEVICE, Result, Status
 from bench.report.pool import Pool, metrics, pools_of, row_of
-from bench.report.runs import Origin, Run, as_key, runs_of, versions_in
+from bench.report.runs import Origin, Run, runs_of, versions_in
 from bench.report.runs import replicate_key as replicate_key
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def report_of_contests(contests: list[Contest]) -> Report:
 
 def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for mapping in mappings for key in mapping)
-    return [key for key in keys if len({as_key(m.get(key)) for m in mappings}) > 1]
+    return [key for key in keys if any(m.get(key) != mappings[0].get(key) for m in mappings)]
 
 
 def is_ranked(row: Mapping[str, Any]) -> bool:

@@ -40,7 +40,7 @@ def launch(argv: list[str]) -> int:
         return _ask_hydra([argv[0], *plan[0].overrides, *flags])
     if plan[0].point.dry_run:
         return _list_points(plan)
-    # pandas and rich would take most of the time that --help and bad input need.
+    # rich and the report would take most of the time that --help and bad input need.
     from bench.run.launch import Launch, follow_node_0
 
     multirun = arguments.multirun or "sweep" in map(override_key, arguments.overrides)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOAD = ("hydra.utils", "scipy.stats", "bench.run.nursery", "bench.run.trial")
+_PRELOAD = ("hydra.utils", "scipy.special", "bench.run.nursery", "bench.run.trial")
 
 
 def start_server(backend: str | None) -> None:

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -69,4 +70,10 @@ def point_folders(launch_folder: Path, number: int) -> list[Path]:
 
 def save_result(folder: Path, result: Result) -> None:
     record = {"format_version": result.format_version} | asdict(result)
-    write_atomically(folder / RESULT_FILE, json.dumps(record, indent=1, default=str) + "\n")
+    write_atomically(folder / RESULT_FILE, result_text(record))
+
+
+def result_text(record: dict[str, Any]) -> str:
+    """Indented, but for lists of numbers, whose indentation would be half of the file."""
+    text = json.dumps(record, indent=1, default=str) + "\n"
+    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "".join(numbers[0].split()), text)

@@ -1,6 +1,5 @@
 """A comparison as the text of each output format."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,15 @@ from typing import Any
 
 from bench.core.point import as_typed
 from bench.report import display, grid
-from bench.report.gate.estimate import FALSE_ALARM_RATE, FULL_FREEDOM, MAX_REPLICATES, UP, Change
+from bench.report.formats import json_list
+from bench.report.gate.estimate import (
+    FALSE_ALARM_RATE,
+    FULL_FREEDOM,
+    MAX_REPLICATES,
+    UNDECIDED,
+    UP,
+    Change,
+)
 from bench.report.gate.verdicts import NOT_COMPARED, ONLY_NEW, ONLY_OLD, Finding, Limits
 from bench.report.grid import BLANK, Line, aligned, paragraph
 from bench.report.rows import Report, report_of_contests
@@ -78,8 +85,7 @@ def as_json(comparison: Comparison) -> str:
     report = comparison.report
     entry_columns = [key for keys in report.entry_columns.values() for key in keys]
     keys = dict.fromkeys([*IDENTITY, *AXES, *report.setting_columns, *entry_columns])
-    lines = (json.dumps(_record(finding, list(keys))) for finding in comparison.findings)
-    return "[\n" + ",\n".join(lines) + "\n]\n"
+    return json_list(_record(finding, list(keys)) for finding in comparison.findings)
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {
@@ -182,19 +188,15 @@ def _advice(comparison: Comparison) -> Iterator[str]:
         ("memory", [f.memory for f in findings]),
     ):
         if needs := [change.replicates for change in changes if change and change.replicates]:
-            most = f"{max(needs)}{' or more' * (max(needs) == MAX_REPLICATES)}"
-            fewer = f", and {min(needs)} the clearest" * (min(needs) < max(needs))
-            yield (
-                f"The {what} of {counted(len(needs), 'row')} is undecided: "
-                f"measure.replicates={most} on both sides, in turns, should settle "
-                f"{'them' if needs[1:] else 'it'}{fewer}."
-            )
-    slower = [f.pair for f in findings if f.time and f.time.direction == UP]
-    if slower and not any(pair.took_turns for pair in slower):
-        yield (
-            "The old runs and the new did not take turns, so a change in the machine's own speed "
-            "would look like this too."
-        )
+            which = "them all" if needs[1:] else "it"
+            remedy = f"measure.replicates={max(needs)} on both sides should settle {which}"
+            if max(needs) == MAX_REPLICATES:
+                remedy = f"it would take {MAX_REPLICATES} replicates or more to settle {which}"
+            fewer = f"; {min(needs)} should settle the clearest" * (min(needs) < max(needs))
+            yield f"The {what} of {counted(len(needs), 'row')} is undecided: {remedy}{fewer}."
+    doubtful = [f.pair for f in findings if f.time and f.time.direction in (UP, UNDECIDED)]
+    if doubtful and not any(pair.took_turns for pair in doubtful):
+        yield "Old and new runs that take turns would rule out a change in the machine's own speed."
     for verdict, side in ((ONLY_OLD, "old"), (ONLY_NEW, "new")):
         if count := sum(finding.verdict == verdict for finding in findings):
             yield f"Unmatched: {counted(count, 'row')} that only the {side} results have."

@@ -74,7 +74,8 @@ def _judge(pair: Pair, limits: Limits, rows: int) -> Finding:
         return Finding(pair, ONLY_OLD if old else ONLY_NEW)
     if not _is_ok(new):
         now = ": ".join(filter(None, [new.row["status"], new.row["reason"]]))
-        reason = f"was {old.row['status']}, is {now}"
+        is_as_before = old.row["status"] == new.row["status"]
+        reason = f"still {now}" if is_as_before else f"was {old.row['status']}, is {now}"
         return Finding(
             pair, BROKE if _is_ok(old) else NOT_COMPARED, reason, None, None, _is_ok(old)
         )
