@@ -26,3 +26,5 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     (tmp_path / "bench.py").unlink()
     rows = run(sys.executable, "-m", "bench.aggregate", "outputs", "--format", "json", **outside)
     assert [row["status"] for row in json.loads(rows)] == ["ok"] * 4
+    page = ["outputs", "--format", "html", "--where", "seq_len=8"]
+    assert "is the fastest" in run(sys.executable, "-m", "bench.aggregate", *page, **outside)

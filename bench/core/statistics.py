@@ -20,4 +20,4 @@ def _outer_rank(count: int) -> int:
     """The binomial's 2.5% quantile. `scipy.stats` would take half a second more to import."""
     from scipy.special import bdtr  # `--help` has no use for it
 
-    return max(1, bisect_left(range(count), 0.025, key=lambda rank: bdtr(rank, count, 0.5)))
+    return max(1, bisect_left(range(count), 0.025, key=lambda n: float(bdtr(n, count, 0.5))))

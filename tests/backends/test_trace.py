@@ -31,6 +31,7 @@ def test_only_the_devices_own_work_counts():
         )
 
     events = [("aten::mm", DeviceType.CPU), ("gemm", DeviceType.CUDA), ("step", DeviceType.CUDA, 1)]
+    events.append(("Context Sync", DeviceType.CUDA))
     assert list(device_times(event(*fields) for fields in events)) == [("gemm", 5)]
 
 

@@ -11,6 +11,9 @@ from torch._C._autograd import DeviceType
 
 from bench.core.backend import Kernel
 
+# Kineto can list these on the device, where they span the kernels that they wait for.
+WAITS = frozenset({"Context Sync", "Event Sync", "Stream Sync", "Stream Wait Event"})
+
 
 @contextmanager
 def tracing(path: Path, device: torch.device) -> Iterator[list[Kernel]]:
@@ -58,4 +61,5 @@ def own_times(events: Iterable[Any]) -> Iterator[tuple[str, int]]:
 
 
 def _is_work(event: Any) -> bool:
-    return not (event.is_user_annotation() or event.is_hidden_event())
+    is_hidden = getattr(event, "is_hidden_event", bool)()  # as torch's own tables ask it
+    return not (is_hidden or event.is_user_annotation() or event.name() in WAITS)

@@ -36,6 +36,7 @@ STYLE: dict[Any, Any] = {
     "legend.fontsize": 9, "svg.fonttype": "none",
 }  # fmt: skip
 
+Style = dict[str, Any]
 Keys = list[tuple[Line2D, str]]  # of a legend
 
 

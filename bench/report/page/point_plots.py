@@ -7,7 +7,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from bench.report.page.answer import FAILURE_WORDS
-from bench.report.page.canvas import FAINT, INK, Keys, key_of, label, scale
+from bench.report.page.canvas import FAINT, INK, Keys, Style, key_of, label, scale
 from bench.report.page.looks import Looks
 from bench.report.page.quantities import Quantity, memory_of, time_of
 from bench.report.rows import Contest, Row, is_ranked
@@ -34,8 +34,8 @@ def draw_bars(contest: Contest, quantity: Quantity, looks: Looks, axes: Axes) ->
             axes.barh(place, value, 0.62, color=looks.of(row).colour)
             axes.hlines(place, low, high, color=INK, linewidth=1.1)
         said = figure(value, 3) if value else FAILURE_WORDS.get(row["status"], "not measured")
-        aside = {"xytext": (4, 0), "textcoords": "offset points"}
-        axes.annotate(said, (high, place), va="center", color=INK if value else FAINT, **aside)  # type: ignore[arg-type]
+        aside: Style = {"xytext": (4, 0), "textcoords": "offset points"}
+        axes.annotate(said, (high, place), va="center", color=INK if value else FAINT, **aside)
     axes.set_yticks(range(len(rows)), [label(looks.of(row).name, 26) for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
@@ -68,10 +68,15 @@ def draw_trade_off(contest: Contest, looks: Looks, axes: Axes) -> Keys:
 
     xs = [memory.of(row) or 0 for row in pareto_front(rows)]
     ys = [time.of(row) or 0 for row in pareto_front(rows)]
-    ring = {"markersize": 13, "markerfacecolor": "none", "markevery": slice(1, -1), "zorder": 1}
+    ring: Style = {
+        "markersize": 13,
+        "markerfacecolor": "none",
+        "markevery": slice(1, -1),
+        "zorder": 1,
+    }
     (front,) = axes.step(
         [xs[0], *xs, axes.get_xlim()[1]], [axes.get_ylim()[1], *ys, ys[-1]], ":",
-        where="post", color=FAINT, linewidth=1.1, marker="o", **ring,  # type: ignore[arg-type]
+        where="post", color=FAINT, linewidth=1.1, marker="o", **ring,
     )  # fmt: skip
     return [*(key_of(looks.of(row)) for row in rows), (front, "Pareto front")]
 

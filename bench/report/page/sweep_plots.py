@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
 
 from bench.core.point import as_typed
-from bench.report.page.canvas import FAINT, PLOT_HEIGHT_IN, Keys, key_of, label, scale
+from bench.report.page.canvas import FAINT, PLOT_HEIGHT_IN, Keys, Style, key_of, label, scale
 from bench.report.page.curves import Curve
 from bench.report.page.looks import Look, Looks
 from bench.report.page.quantities import Quantity
@@ -20,7 +20,7 @@ MOST_TICKS = 8
 KEYS_IN_TICK = 3
 MOST_CATEGORY_TICKS = 30
 TALLEST_IN = 12
-OOM_STYLE = {"marker": "x", "markeredgewidth": 1.8, "markersize": 6, "linestyle": ""}
+OOM_STYLE: Style = {"marker": "x", "markeredgewidth": 1.8, "markersize": 6, "linestyle": ""}
 OOM_SPACING_PT = 7
 
 Series = dict[int, Row]  # by place along the curve
@@ -47,7 +47,7 @@ def draw_curve(curve: Curve, quantity: Quantity, looks: Looks, axes: Axes) -> Ke
     scale(axes, axes.yaxis if curve.is_numeric else axes.xaxis, values, quantity.unit)
     keys = [key_of(look, curve.is_numeric) for look in rows]
     if any(row["status"] == "oom" for row in shown):
-        keys.append((Line2D([], [], color=FAINT, **OOM_STYLE), "out of memory"))  # type: ignore[arg-type]
+        keys.append((Line2D([], [], color=FAINT, **OOM_STYLE), "out of memory"))
     if quantity.limit:
         rule = axes.axhline if curve.is_numeric else axes.axvline
         keys.append((rule(quantity.limit, color=FAINT, linestyle="--", linewidth=1), "the floor"))
@@ -69,8 +69,9 @@ def _draw_lines(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes
         failed = [look for look, series in rows.items() if _is_oom(series, place)]
         for number, look in enumerate(failed):
             aside_pt = OOM_SPACING_PT * (number - (len(failed) - 1) / 2)
-            top = offset_copy(axes.get_xaxis_transform(), axes.figure, aside_pt, units="points")  # type: ignore[arg-type]
-            axes.plot([x], [1], color=look.colour, transform=top, clip_on=False, **OOM_STYLE)  # type: ignore[arg-type]
+            figure = axes.get_figure(root=True)
+            top = offset_copy(axes.get_xaxis_transform(), figure, aside_pt, units="points")
+            axes.plot([x], [1], color=look.colour, transform=top, clip_on=False, **OOM_STYLE)
 
     if xs[0] > 0 and xs[-1] / xs[0] >= 4:
         axes.set_xscale("log")
@@ -97,8 +98,8 @@ def _draw_dots(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes:
             lows, highs = zip(*map(quantity.interval, measured.values()), strict=True)
             axes.hlines(list(measured), lows, highs, color=look.colour, linewidth=1.2)
         if ys := [place + aside for place in series if _is_oom(series, place)]:
-            edge = {"transform": axes.get_yaxis_transform(), "clip_on": False}
-            axes.plot([1] * len(ys), ys, color=look.colour, **edge, **OOM_STYLE)  # type: ignore[arg-type]
+            edge: Style = {"transform": axes.get_yaxis_transform(), "clip_on": False}
+            axes.plot([1] * len(ys), ys, color=look.colour, **edge, **OOM_STYLE)
     places = range(0, count, math.ceil(count / MOST_CATEGORY_TICKS))
     axes.set_yticks(places, [_tick(curve, place) for place in places])
     axes.set_ylim(count - 0.5, -0.5)
@@ -131,5 +132,6 @@ def _tick(curve: Curve, place: int) -> str:
 
 def _short(value: object) -> str:
     """As the command line takes it."""
-    is_round = isinstance(value, int) and value and value % 1024 == 0
-    return f"{value // 1024}k" if is_round else label(as_typed(value), 10)  # type: ignore[operator]
+    if isinstance(value, int) and value and value % 1024 == 0:
+        return f"{value // 1024}k"
+    return label(as_typed(value), 10)
