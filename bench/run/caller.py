@@ -94,28 +94,34 @@ class Caller:
     def trace(self, name: str) -> list[Kernel]:
         """The first rank's kernels, longest first, for the work done once."""
         path, repeats = self._job.folder / f"trace-{safe_name(name)}.json", self._job.repeats
-        timed_call = self._prepare(name, "tracing")
+        call, replay = self._prepare_call(name, "tracing"), self._contenders[name].replay
+        if isinstance(replay, Repeating):
+            call = partial(replay.repeat, 1)
+
+        def traced() -> list[Kernel] | None:
+            with nullcontext() if self._team.rank else self._backend.trace(path) as kernels:
+                call()
+                self._send(Step("writing its trace", name))
+            return kernels
+
+        # Inside the timer, whose own kernels and collectives then stay out of the trace.
         self.cool_cache()
-        with nullcontext() if self._team.rank else self._backend.trace(path) as kernels:
-            if isinstance(timed_call, Repeating):
-                timed_call.repeat(1)  # without the timer's own kernels
-            else:
-                timed_call()
-            self._send(Step("writing its trace", name))
-        found = self._team.gather(kernels)[0] or []
+        found = self._team.gather(self._backend.time(traced)[1])[0] or []
         return [
             Kernel(kernel.name, kernel.calls / repeats, kernel.ms / repeats) for kernel in found
         ]
 
     def _prepare(self, name: str, activity: str, probe: bool = False) -> TimedCall:
+        call = self._prepare_call(name, activity, probe)
+        return self._contenders[name].replay or partial(self._backend.time, call)
+
+    def _prepare_call(self, name: str, activity: str, probe: bool = False) -> Callable[[], Any]:
         self._send(Step(activity, name, limited=True))
         contender = self._contenders[name]
         contender.step("reset")
         if probe and isinstance(self._problem, Probing):
-            call = self._problem.prepare_probe(contender.function)
-        else:
-            call = self._problem.prepare(contender.function)
-        return contender.replay or partial(self._backend.time, call)
+            return self._problem.prepare_probe(contender.function)
+        return self._problem.prepare(contender.function)
 
     def _time(self, timed_call: TimedCall) -> tuple[Sample, Any]:
         """Every rank gets the slowest one's sample, so that all take the same number."""

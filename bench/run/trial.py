@@ -158,7 +158,7 @@ class Trial:
             with self._blaming(name):
                 self._caller.set_up(name)
                 if self._is_replayed or self._job.stage == Stage.TIME:
-                    self._caller.call(name, "warming up")  # what is done once must not be timed
+                    self._caller.sample(name, "warming up")  # what is done once must not be timed
                 if self._is_replayed:
                     self._caller.record(name)
                 call_ms = 0.0

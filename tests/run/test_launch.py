@@ -122,7 +122,7 @@ def test_profile_writes_a_trace_and_the_top_kernels(launch):
     assert sum(kernel["ms"] for kernel in kernels.values()) <= run["eager"]["kernel_ms"]
     assert "top kernels of eager" in run.out
     # The flush is in neither the trace nor the memory.
-    assert "aten::ones" not in trace.read_text()
+    assert '"aten::ones"' not in trace.read_text()
     assert run["eager"]["peak_memory_gib"] < 0.02
 
 

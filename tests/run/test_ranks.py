@@ -38,6 +38,8 @@ def test_a_sweep_has_the_slowest_ranks_times_and_starts_its_ranks_once(desk, lau
     assert (row["hardware"], row["hardware.world_size"]) == ("multi_cpu", 2)
     assert "µs" in done.out and "GB/s" in done.out and "spread" in done.out
     assert len(list(desk.folder.rglob("trace-dawdles.json"))) == 2
+    calls = {kernel["name"]: kernel["calls"] for kernel in slow["top_kernels"]}
+    assert calls["c10d::allreduce_"] == 1  # not the one that lines the ranks up
 
     assert indivisible[0]["provenance"]["topology"] == indivisible[1]["provenance"]["topology"]
     for outcome in indivisible[1]["implementations"].values():

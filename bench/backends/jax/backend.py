@@ -120,13 +120,16 @@ class JaxBackend:
             return None
         return energy_meter(*(nvidia.uuid_of(d.local_hardware_id) for d in self._devices))
 
-    def trace(self, path: Path) -> AbstractContextManager[None]:
+    @contextmanager
+    def trace(self, path: Path) -> Iterator[None]:
         """A folder, for XProf or TensorBoard, that holds a file for Perfetto too."""
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # its events would crowd out the device's
-        return jax.profiler.trace(
+        with jax.profiler.trace(
             path.with_suffix(""), create_perfetto_trace=True, profiler_options=options
-        )
+        ):
+            yield
+            wait_for_devices()
 
 
 def _mark_ms() -> float:
