@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
+CACHE_FLUSH_BYTES = 256 * 2**20
+
 
 @dataclass(frozen=True)
 class Device:

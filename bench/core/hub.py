@@ -45,6 +45,11 @@ def config_record(model_id: str) -> dict[str, Any]:
     return dict(_read(model_name(model_id))[0])
 
 
+def language_fields(model_id: str) -> dict[str, Any]:
+    """Of a known architecture, in today's spelling and with the defaults filled in."""
+    return dict(_read(model_name(model_id))[1])
+
+
 @cache
 def _read(model_id: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The file's contents, and its language model's fields."""
@@ -72,7 +77,8 @@ def _language_part(record: dict[str, Any]) -> dict[str, Any]:
     if record.get("model_type") in CONFIG_MAPPING:
         config = CONFIG_MAPPING[record["model_type"]].from_dict(record)
         text = config.get_text_config(decoder=True)
-        return {field: getattr(text, field, None) for names in FIELDS.values() for field in names}
+        shapes = {field: getattr(text, field, None) for names in FIELDS.values() for field in names}
+        return {**text.to_dict(), **shapes}
     return next((record[name] for name in TEXT_SECTIONS if record.get(name)), record)
 
 

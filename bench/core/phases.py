@@ -1,6 +1,6 @@
 """Named parts of a timed call, and named moments of a metered one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -43,6 +43,13 @@ def record_phases(mark: Callable[[], Any]) -> Iterator[list[Span]]:
     spans: list[Span] = []
     with _holding(_recording, (mark, spans)):
         yield spans
+
+
+def sum_phases(spans: Iterable[Span], elapsed_ms: Callable[[Any, Any], float]) -> dict[str, float]:
+    phases_ms: dict[str, float] = {}
+    for name, begun, ended in spans:
+        phases_ms[name] = phases_ms.get(name, 0.0) + elapsed_ms(begun, ended)
+    return phases_ms
 
 
 @contextmanager

@@ -74,9 +74,6 @@ class Problem(Inputs, Protocol):
     def change_inputs(self) -> None:
         """Writes new values over the inputs, and updates the reference."""
 
-    def yardsticks(self) -> Mapping[str, Callable[[], Any]]:
-        """Unchecked work to time in the same rounds; each gives the column `<name>_ratio`."""
-
 
 class Solution(Protocol):
     """A point's reference, small enough to pickle, for workers that must not compute it."""
@@ -92,11 +89,24 @@ class Probing(Protocol):
 
 
 @runtime_checkable
+class Gauged(Protocol):
+    """A problem with bare work to hold its implementations against."""
+
+    def yardsticks(self) -> Mapping[str, Callable[[], Any]]:
+        """Unchecked work to time in the same rounds; each gives the column `<name>_ratio`."""
+
+
+@runtime_checkable
 class Describing(Protocol):
     """A problem with more to say of outputs that are timed."""
 
     def metrics(self, outputs: Any) -> dict[str, float]:
         """By column."""
+
+
+@runtime_checkable
+class Quoting(Protocol):
+    """A problem whose outputs can be read."""
 
     def texts(self, outputs: Any) -> list[str]:
         """Kept in the result, and printed under `workload.show_text`."""

@@ -135,7 +135,8 @@ def fit_to_device(planned: Planned, survey: Survey) -> Task:
         room = "the limit is"
     refusals, as_ranks = {}, point.hardware.launcher == TORCHRUN
     for entry in planned.entries:
-        if obstacle := survey.obstacle or entry.obstacle(survey.device, as_ranks):
+        obstacles = (survey.obstacle, entry.obstacle(survey.device, as_ranks))
+        if obstacle := "; ".join(filter(None, obstacles)):
             refusals[entry.name] = (Status.UNAVAILABLE, obstacle)
         elif resident_bytes > room_bytes:
             refusals[entry.name] = (

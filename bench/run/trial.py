@@ -13,7 +13,7 @@ from bench.core.backend import Sample
 from bench.core.check import Deviation, explain_failures
 from bench.core.result import Status, rounded
 from bench.core.sampling import take_turns
-from bench.core.workload import Describing, Probing, Problem
+from bench.core.workload import Describing, Gauged, Probing, Problem, Quoting
 from bench.run.caller import Caller
 from bench.run.contender import (
     classify,
@@ -143,11 +143,14 @@ class Trial:
             self._caller.record(name)
             outputs = self._caller.call(name, "first replay")[1]
             self._judge(name, outputs, outcome.check)
-        elif outcome.status == Status.OK and isinstance(self._problem, Probing | Describing):
+        elif outcome.status == Status.OK and isinstance(
+            self._problem, Probing | Describing | Quoting
+        ):
             self._judge(name, outputs, outcome.check)  # in the form that is timed
+        if outcome.status == Status.OK and isinstance(self._problem, Quoting):
+            outcome.texts = self._problem.texts(outputs)
         if outcome.status == Status.OK and isinstance(self._problem, Describing):
             outcome.metrics = self._problem.metrics(outputs)
-            outcome.texts = self._problem.texts(outputs)
         elif self._measure.time_wrong and isinstance(self._problem, Describing):
             with suppress(Exception):  # wrong outputs can be of any shape
                 outcome.metrics = self._problem.metrics(outputs)
@@ -167,7 +170,7 @@ class Trial:
                     outcome.warmup_ms.append(call_ms)
 
     def _time_in_rounds(self) -> None:
-        yardsticks = self._problem.yardsticks()
+        yardsticks = self._problem.yardsticks() if isinstance(self._problem, Gauged) else {}
         samples = {name: outcome.samples_ms for name, outcome in self._open.items()}
         for name, call in yardsticks.items():
             if self._time_yardstick(name, call) is not None:  # its warm-up

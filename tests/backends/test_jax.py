@@ -86,7 +86,7 @@ def test_without_jax_every_row_says_how_to_install_it(monkeypatch):
     (planned,), answers = plan_points(["workload=sequence_packing"], False), []
     survey._measure(answers.append, survey.Question.of(planned.point))
     task = fit_to_device(planned, answers[0])
-    advice = "jax is not installed: pip install '.[sequence-packing]'"
+    advice = "jax is not installed: pip install jax"
     assert list(task.refusals.values()) == [(Status.UNAVAILABLE, advice)] * 5
     assert (task.floor_ms, task.estimate_s) == (0, 0)
 

@@ -34,9 +34,6 @@ class Problem:
     def change_inputs(self):
         self.x += 1
 
-    def yardsticks(self):
-        return {}
-
 
 class Solution:
     def build(self, point, device):

@@ -56,6 +56,3 @@ class Problem:
 
     def change_inputs(self):
         self.value += 1
-
-    def yardsticks(self):
-        return {}

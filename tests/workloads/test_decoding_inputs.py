@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from bench.core.errors import InputError
+from bench.core.shape import Shape
 from bench.run.plan import plan_points
 from bench.workloads.decoding.calls import DecodingCalls
 from bench.workloads.decoding.model import transformers_config
-from bench.workloads.decoding.shape import Shape
 from bench.workloads.decoding.text import open_corpus
 from tests.language_models import logits_alone, make_model
 from tests.planted import only
@@ -82,6 +82,27 @@ def test_a_steps_floor_reads_the_weights_and_the_cache_once():
     weights, cached_token = 2 * PARAMETERS["opt_6_7b"], 2 * 32 * 4096 * 2
     assert decode.steps == 19
     assert decode.bytes_moved / 19 == pytest.approx(weights + 32 * 1034 * cached_token, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("mixtral", {"num_local_experts": 6}),
+        ("qwen3_moe", {"num_experts": 6, "moe_intermediate_size": 40, "head_dim": 12}),
+    ],
+)
+def test_all_experts_are_held_and_the_chosen_ones_are_read(tmp_path, family, fields):
+    model = make_model(family, num_experts_per_tok=2, tie_word_embeddings=True, **fields)
+    model.config.save_pretrained(tmp_path)
+    usual = [*GENERATION, "model=hf", f"model.id={tmp_path}", "workload.new_tokens=1"]
+    point = point_of(*usual)
+    work, cache = point.workload.work(point), 4 * 6 * 2 * 2 * 2 * 12
+    matrices = {name: p.nbytes for name, p in model.named_parameters() if p.dim() > 1}
+    experts = sum(size for name, size in matrices.items() if ".experts." in name)
+    assert work.bytes_resident == sum(matrices.values()) + cache
+    assert work.bytes_moved == sum(matrices.values()) - experts * 4 / 6 + cache
+    with pytest.raises(InputError, match=r"model\.num_experts: this workload takes experts only"):
+        point_of(*usual, "model.num_experts=4")
 
 
 def test_the_seed_decides_the_weights_and_the_prompts():

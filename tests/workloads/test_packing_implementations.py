@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.backends.jax.mesh import make_mesh
-from bench.core.errors import Unavailable
+from bench.core.errors import InputError, Unavailable
 from bench.kernels.packing import placement
 from bench.kernels.packing import step as packed_step
 from bench.workloads.sequence_packing.calls import TrainingCalls
@@ -105,3 +106,21 @@ def test_weights_from_a_folder_give_the_logits_of_transformers(family, tmp_path)
     forward = nnx.jit(lambda model: model(tokens, tokens - 3, None, np.tri(9, dtype=bool)[None])[0])
     expected = original(torch.tensor(tokens)).logits.detach()
     np.testing.assert_allclose(forward(weights.policy()), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "found"),
+    [
+        ("qwen3", {"rope_theta": 5000000}, "rope_theta=5000000"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ("qwen2", {"rope_scaling": {"type": "linear", "factor": 4.0}}, "rope_type=linear"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window=True"),
+    ],
+)
+def test_weights_that_tunix_would_run_as_another_model_are_refused(tmp_path, family, fields, found):
+    config = {"model_type": family, "rope_theta": 1e6} | fields
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(InputError, match=f"has {found}, and Tunix's {family} computes with"):
+        plan("model=hf", f"model.id={tmp_path}", "model.weights=pretrained")

@@ -33,7 +33,7 @@ def share_compilations(folder: Path) -> None:
 
 def open_backend(hardware: HardwareConfig) -> Backend:
     if not find_spec("jax"):
-        raise Unavailable("jax is not installed: pip install '.[sequence-packing]'")
+        raise Unavailable("jax is not installed: pip install jax")
     from bench.backends.jax.backend import JaxBackend
 
     return JaxBackend(hardware)

@@ -28,12 +28,19 @@ from bench.backends.jax.memory import (
     wait_for_devices,
 )
 from bench.backends.jax.mesh import make_mesh
-from bench.core.backend import Ceilings, Device, EnergyMeter, MemoryMeter, Monitor, Sample
+from bench.core.backend import (
+    CACHE_FLUSH_BYTES,
+    Ceilings,
+    Device,
+    EnergyMeter,
+    MemoryMeter,
+    Monitor,
+    Sample,
+)
 from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
-from bench.core.phases import record_moments, record_phases
+from bench.core.phases import record_moments, record_phases, sum_phases
 
-CACHE_FLUSH_BYTES = 256 * 2**20
 OUT_OF_MEMORY_TEXTS = ("RESOURCE_EXHAUSTED", "Out of memory", "std::bad_alloc")
 BF16_CAPABILITY = 8.0
 
@@ -68,9 +75,7 @@ class JaxBackend:
             outputs = call()
             company.calls_returned += 1
             end_ms = _mark_ms()
-        phases_ms: dict[str, float] = {}
-        for name, begun, ended in spans:
-            phases_ms[name] = phases_ms.get(name, 0.0) + ended - begun
+        phases_ms = sum_phases(spans, lambda begun, ended: ended - begun)
         return Sample(end_ms - start_ms, phases_ms), outputs
 
     def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:

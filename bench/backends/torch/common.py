@@ -16,13 +16,12 @@ from torch.utils._pytree import tree_leaves
 
 from bench.backends.torch.ranks import company
 from bench.backends.torch.trace import tracing
-from bench.core.backend import Ceilings, Kernel, Sample
-from bench.core.phases import record_phases
+from bench.core.backend import CACHE_FLUSH_BYTES, Ceilings, Kernel, Sample
+from bench.core.phases import record_phases, sum_phases
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CEILING_REPEATS = 4
 LONG_ENOUGH_MS = 15
-CACHE_FLUSH_BYTES = 256 * 2**20
 
 
 class TorchBackend(ABC):
@@ -61,10 +60,7 @@ class TorchBackend(ABC):
             self.synchronize()  # so that work left on other streams is counted
             end = self.mark()
         self.synchronize()
-        phases_ms: dict[str, float] = {}
-        for name, begun, ended in spans:
-            phases_ms[name] = phases_ms.get(name, 0.0) + self.elapsed_ms(begun, ended)
-        return Sample(self.elapsed_ms(start, end), phases_ms), outputs
+        return Sample(self.elapsed_ms(start, end), sum_phases(spans, self.elapsed_ms)), outputs
 
     def compile_ms(self) -> float:
         return 1e3 * torch._dynamo.utils.calculate_time_spent()["total_wall_time"]

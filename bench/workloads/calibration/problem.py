@@ -45,6 +45,3 @@ class ChainProblem(TensorProblem):
             for peer in (do_bench, do_bench_cudagraph):
                 times[f"{peer.__name__}_ms"] = peer(self._once, return_mode="median")
         return times
-
-    def texts(self, outputs: Any) -> list[str]:
-        return []

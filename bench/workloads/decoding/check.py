@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.backends.torch.compare import deviations, find_defect, named_errors
-from bench.core.check import Deviation
+from bench.core.check import Deviation, worst_of
 from bench.workloads.decoding.calls import DecodingCalls, Outputs, find_token_defect
 from bench.workloads.decoding.draws import Draws, could_repeat, judge_draws, rank_deviation
 from bench.workloads.decoding.reference import Reference
@@ -17,7 +17,7 @@ from bench.workloads.decoding.reference import Reference
 def check_outputs(
     outputs: Outputs, calls: DecodingCalls, reference: Reference
 ) -> dict[str, Deviation]:
-    """Of each kind, the row that comes nearest to its bound."""
+    """Of each kind, the worst row."""
     if defects := _find_defects(outputs, calls):
         return {name: Deviation(None, 0.0, defect) for name, defect in defects.items()}
     request, device = calls.request, calls.prompts.device
@@ -48,8 +48,7 @@ def check_outputs(
             found.append(("sampling", deviation))
         if not all(could_repeat(seen[key], times, len(tokens)) for key, times in repeats.items()):
             found.append(("sampling", Deviation(None, 0.0, "gives rows the same unlikely tokens")))
-    worst = dict(sorted(found, key=lambda pair: _severity(pair[1])))
-    return {name: worst[name] for name, _ in found}
+    return worst_of([{name: deviation} for name, deviation in found])
 
 
 def _find_defects(outputs: Outputs, calls: DecodingCalls) -> dict[str, str]:
@@ -69,7 +68,3 @@ def _largest(errors: Tensor, bound: float) -> Deviation:
     if not math.isfinite(error):
         return Deviation(None, bound, "has NaN or infinity")
     return Deviation(error, bound)
-
-
-def _severity(found: Deviation) -> float:
-    return math.inf if found.error is None else found.error / found.bound

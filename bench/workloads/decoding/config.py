@@ -12,10 +12,11 @@ from bench.core.backend import Device
 from bench.core.errors import InputError, require_range
 from bench.core.model import PRETRAINED, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_BYTES, MAX_SIZE, Point
+from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Work, Workload
 from bench.workloads.decoding import text
-from bench.workloads.decoding.shape import Shape
 from bench.workloads.decoding.source import max_positions, require_usable, weights_source
+from bench.workloads.decoding.work import decoding_work
 
 
 @dataclass
@@ -68,8 +69,10 @@ class Decoding(Workload):
 
     def work(self, point: Point) -> Work:
         assert point.dtype
-        shape = Shape.of(point.model, DTYPE_BYTES[point.dtype])
-        return shape.work(self.prompt_lengths(point), self.new_tokens, self.is_scored)
+        shape, lengths = Shape.of(point.model), self.prompt_lengths(point)
+        return decoding_work(
+            shape, DTYPE_BYTES[point.dtype], lengths, self.new_tokens, self.is_scored
+        )
 
     def build(self, point: Point, device: Device) -> Problem:
         from bench.workloads.decoding.problem import DecodingProblem

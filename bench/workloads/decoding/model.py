@@ -10,7 +10,7 @@ from transformers.initialization import no_init_weights
 from bench.core.errors import InputError, Unavailable, describe
 from bench.core.hub import config_record, model_shape
 from bench.core.model import SHAPE_KEYS, ModelConfig
-from bench.workloads.decoding.shape import Shape
+from bench.core.shape import Shape
 from bench.workloads.decoding.source import weights_source
 
 EOS_TOKEN_ID = 1  # of a preset with random weights, and its PAD too
@@ -71,7 +71,7 @@ def _config_fields(model: ModelConfig) -> dict[str, Any]:
     return fields | {
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
-        "intermediate_size": shape.mlp_width,
+        "intermediate_size": model.intermediate_size or shape.mlp_width,  # not an expert's
     }
 
 

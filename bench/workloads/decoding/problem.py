@@ -1,8 +1,5 @@
 """The calls with their check, and what else is reported of them."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -40,9 +37,6 @@ class DecodingProblem(DecodingCalls):
     def change_inputs(self) -> None:
         self.prompts.data.copy_((self.prompts + 1) % self.vocab_size * self.mask)
         self._remember_prompts()
-
-    def yardsticks(self) -> dict[str, Callable[[], Any]]:
-        return {}
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         found = {"model_loaded_gib": self.weight_bytes / 2**30}

@@ -9,11 +9,11 @@ from bench.core.backend import Device
 from bench.core.errors import InputError, require_choice, require_positive, require_range
 from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
+from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Solution, Work, Workload
 from bench.workloads.sequence_packing.footprint import token_bytes
 from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
 from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
-from bench.workloads.sequence_packing.shape import Shape
 from bench.workloads.sequence_packing.source import require_usable, weights_source
 
 MAX_TOKENS = 2**20  # of a limit or a pack
@@ -140,7 +140,12 @@ class SequencePacking(Workload):
     def work(self, point: Point) -> Work:
         lengths, state = self.step_lengths(point), self.state_bytes(point)
         passes = 3 + bool(self.beta)  # the backward pass is two
-        flops = passes * Shape.of(point.model).forward_flops(lengths) / point.hardware.mesh_devices
+        totals = lengths.totals.astype(float)
+        # Of real tokens: each sequence's causal pairs, and logits for the completions only.
+        pass_flops = Shape.of(point.model).forward_flops(
+            totals.sum(), float(lengths.completions.sum()), (totals * (totals + 1) / 2).sum()
+        )
+        flops = passes * float(pass_flops) / point.hardware.mesh_devices
         resident = sum(state.values())
         counts = {"tokens": float(lengths.totals.sum())}
         return Work(flops, 2 * resident, resident - state["gradients"], counts, has_mfu=True)

@@ -1,6 +1,6 @@
 """An estimate of the memory that Tunix's model and loss take for a token, to size micro-batches."""
 
-from bench.workloads.sequence_packing.shape import Shape
+from bench.core.shape import Shape
 
 # With these, the estimate is 1.2 to 1.9 times what XLA plans for the 1.5B model on an H100.
 LOGIT_BYTES = 6

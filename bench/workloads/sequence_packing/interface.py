@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bench.core.shape import Shape
 from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.footprint import token_bytes
-from bench.workloads.sequence_packing.shape import Shape
 
 USABLE_SHARE = 0.8  # a micro-batch needs its memory in one piece
 

@@ -16,11 +16,14 @@ from tunix.models.qwen3 import params as qwen3_params
 
 from bench.backends.jax.ceilings import DTYPES
 from bench.core.errors import InputError, describe
-from bench.core.hub import config_record
 from bench.core.point import Point
-from bench.workloads.sequence_packing.shape import Shape
+from bench.core.shape import Shape
 from bench.workloads.sequence_packing.sketch import scrambled_indices
-from bench.workloads.sequence_packing.source import require_divisible, weights_source
+from bench.workloads.sequence_packing.source import (
+    layer_constants,
+    require_divisible,
+    weights_source,
+)
 
 REMATS = {"block": "BLOCK", "layer": "DECODER", "none": "NONE"}
 VECTOR_SPREAD = 0.1
@@ -31,7 +34,7 @@ def tunix_config(point: Point) -> Any:
     assert point.dtype
     shape, workload = Shape.of(point.model), point.workload
     family = qwen2 if point.model.model_type == "qwen2" else qwen3
-    record = config_record(source) if (source := weights_source(point.model)) else {}
+    rope_theta, norm_eps = layer_constants(point.model)
     experts = {"num_experts": shape.experts, "num_experts_per_tok": shape.chosen_experts}
     return family.ModelConfig(
         num_layers=shape.layers,
@@ -41,8 +44,8 @@ def tunix_config(point: Point) -> Any:
         num_heads=shape.heads,
         head_dim=shape.head_dim,
         num_kv_heads=shape.kv_heads,
-        rope_theta=(record.get("rope_parameters") or record).get("rope_theta", 1_000_000),
-        norm_eps=record.get("rms_norm_eps", 1e-6),
+        rope_theta=rope_theta,
+        norm_eps=norm_eps,
         use_tied_embedding=shape.tied,
         remat_config=family.RematConfig[REMATS[workload.remat]],
         dtype=DTYPES[point.dtype],

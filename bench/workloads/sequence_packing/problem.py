@@ -1,6 +1,5 @@
 """The reference, made once for a point, and the calls with their check."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,9 +92,6 @@ class PackingProblem(TrainingCalls):
         self._draw = 1
         self.sequences = sequences_of(self._point, self._draw)
 
-    def yardsticks(self) -> dict[str, Callable[[], Any]]:
-        return {}
-
     def metrics(self, outputs: Any) -> dict[str, float]:
         """The padding's share is known only where all sequences were trained."""
         found: dict[str, float] = {"trained_tokens": int(outputs.tokens)}
@@ -104,9 +100,6 @@ class PackingProblem(TrainingCalls):
                 outputs.computed_tokens
             )
         return found
-
-    def texts(self, outputs: Any) -> list[str]:
-        return []
 
     def _sketch_weights(self) -> list[Sketch]:
         return sketch_all(jax.tree.leaves(nnx.state(self.model)), self.mesh)[0]

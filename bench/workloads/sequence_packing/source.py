@@ -3,17 +3,26 @@
 from pathlib import Path
 
 from bench.core.errors import InputError, Unavailable
-from bench.core.hub import model_shape
-from bench.core.model import EXPERT_KEYS, PRETRAINED, SHAPE_KEYS, ModelConfig
-from bench.workloads.sequence_packing.shape import Shape
+from bench.core.hub import language_fields
+from bench.core.model import EXPERT_KEYS, PRETRAINED, ModelConfig
+from bench.core.shape import Shape
+from bench.core.whole_model import require_layers, require_rotary_heads, require_stored_shape
 
 FAMILIES = ("qwen2", "qwen3", "qwen3_moe")
-MAX_LAYERS = 10_000
+ROPE_THETA, NORM_EPS = 1_000_000, 1e-6  # Qwen's usual ones
 
 
 def weights_source(model: ModelConfig) -> str | None:
     """The folder; None for random weights."""
     return str(Path(model.id).expanduser()) if model.id and model.weights == PRETRAINED else None
+
+
+def layer_constants(model: ModelConfig) -> tuple[float, float]:
+    """RoPE's base and the norms' epsilon."""
+    if (source := weights_source(model)) is None:
+        return ROPE_THETA, NORM_EPS
+    fields = language_fields(source)
+    return fields["rope_parameters"]["rope_theta"], fields["rms_norm_eps"]
 
 
 def require_usable(model: ModelConfig) -> None:
@@ -23,20 +32,12 @@ def require_usable(model: ModelConfig) -> None:
             f"{', '.join(FAMILIES)}"
         )
     is_mixture = model.model_type == "qwen3_moe"
-    for key in ("num_hidden_layers", "num_attention_heads", *EXPERT_KEYS * is_mixture):
-        if getattr(model, key) is None:
-            raise InputError(f"model.{key}: this workload needs it, and {model.name} has none")
-    shape = Shape.of(model)
-    if shape.experts and not is_mixture:
-        raise InputError(f"model.num_experts={shape.experts}: needs model.model_type=qwen3_moe")
-    if (shape.chosen_experts or 0) > (shape.experts or 0):
-        raise InputError(f"model.num_experts_per_tok: must be at most {shape.experts}")
-    if shape.layers > MAX_LAYERS:
-        raise InputError(f"model.num_hidden_layers={shape.layers}: must be at most {MAX_LAYERS}")
-    if shape.heads % shape.kv_heads:
-        raise InputError(f"model.num_key_value_heads={shape.kv_heads}: must divide {shape.heads}")
-    if shape.head_dim % 2 or not shape.head_dim:
-        raise InputError(f"model.head_dim: is {shape.head_dim}, and RoPE needs an even size")
+    require_layers(model, EXPERT_KEYS * is_mixture)
+    if model.num_experts and not is_mixture:
+        raise InputError(f"model.num_experts={model.num_experts}: needs model.model_type=qwen3_moe")
+    if model.num_experts and (model.num_experts_per_tok or 0) > model.num_experts:
+        raise InputError(f"model.num_experts_per_tok: must be at most {model.num_experts}")
+    require_rotary_heads(model)
     if model.weights == PRETRAINED:
         _require_weights(model)
 
@@ -68,12 +69,20 @@ def _require_weights(model: ModelConfig) -> None:
         raise InputError(f"model.weights=pretrained: add model.id= with their folder{advice}")
     if not any(Path(source).glob("*.safetensors")):
         raise InputError(f"model.id={source}: is no folder with *.safetensors")
-    keys = (*SHAPE_KEYS, *EXPERT_KEYS)
-    stored = ModelConfig(**{key: model_shape(source, key) for key in keys})  # type: ignore[arg-type]
-    asked, found = (vars(Shape.of(m)) | {"model_type": m.model_type} for m in (model, stored))
-    for key in asked:
-        if asked[key] != found[key]:
+    require_stored_shape(model, source)
+    _require_faithful(model, source)
+
+
+def _require_faithful(model: ModelConfig, source: str) -> None:
+    """Tunix would load these and compute another model, in the reference too."""
+    fields = language_fields(source)
+    fields |= fields["rope_parameters"]
+    fixed = {"rope_type": "default", "use_sliding_window": False, "hidden_act": "silu"}
+    if model.model_type != "qwen2":
+        fixed |= {"rope_theta": ROPE_THETA, "attention_bias": False, "norm_topk_prob": True}
+    for key, value in fixed.items():
+        if fields.get(key, value) != value:
             raise InputError(
-                f"model.weights=pretrained: {source} has {key}={found[key]}, and the point "
-                f"{asked[key]}; model=hf takes a model as it is"
+                f"model.id={source}: has {key}={fields[key]}, and Tunix's {model.model_type} "
+                f"computes with {value}; model.weights=random times the same shapes"
             )

@@ -86,14 +86,8 @@ class QkNormProblem:
             torch._foreach_copy_(originals, [self._shard(tensor) for tensor in whole])
             torch._foreach_copy_([tensor.data for tensor in live], originals)
 
-    def yardsticks(self) -> dict[str, Callable[[], Any]]:
-        return {}
-
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         return dict(outputs.metrics)
-
-    def texts(self, outputs: Outputs) -> list[str]:
-        return []
 
     def _unsharded(self) -> Iterator[list[Tensor]]:
         """The same on every rank. Shards differ in scale, so that a sum left out shows."""
