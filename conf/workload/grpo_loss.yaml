@@ -41,7 +41,7 @@ workload:
       _target_: bench.workloads.grpo_loss.implementations.trl.chunked
       _partial_: true
       chunk: 65536              # vocabulary entries; the fastest on an H100
-      requires: [trl>=1.20]
+      requires: [trl>=1.16]
     chunked_compiled_step:
       _target_: bench.workloads.grpo_loss.implementations.chunked.compiled_step
       chunk: 32768
@@ -53,12 +53,17 @@ workload:
       _target_: bench.workloads.grpo_loss.implementations.liger.FusedLinear
       chunk: 1                  # rows of the batch
       compiled: true
-      requires: [liger-kernel>=0.8.7, transformers>=5]
+      requires: [liger-kernel>=0.8.1, transformers>=5]
     liger_triton:
       _target_: bench.workloads.grpo_loss.implementations.liger.on_logits
       _partial_: true
-      requires: [liger-kernel>=0.8.7, transformers>=5]
+      requires: [liger-kernel>=0.8.1, transformers>=5]
       device: gpu
+    liger_scaled_ce:
+      _target_: bench.workloads.grpo_loss.implementations.liger.ScaledCrossEntropy
+      accumulate_fp32: false
+      requires: [liger-kernel>=0.8.7, transformers>=5]
+      enabled: false            # its GPU kernels have not run here
     cce:
       _target_: bench.workloads.grpo_loss.implementations.cce.loss
       _partial_: true

@@ -57,6 +57,20 @@ def test_case(name, case):
     assert problem.restore_inputs() == []
 
 
+def test_the_static_cache_keeps_its_addresses_for_the_graphs():
+    (planned,) = plan_points([*CASES["qwen2"], "only=hf_static"], multirun=False)
+    problem, contender = DecodingProblem(planned.point, DEVICE), Contender(planned.entries[0])
+    contender.step("setup", *problem.setup_arguments())
+    keys = []
+    contender.function._model.register_forward_hook(
+        lambda model, inputs, out: keys.append(out.past_key_values.layers[0].keys)
+    )
+    with torch.compiler.set_stance("force_eager"):
+        for _ in range(2):
+            problem.prepare(contender.function)()
+    assert (len(keys), len({tensor.data_ptr() for tensor in keys})) == (8, 1)
+
+
 @pytest.mark.parametrize(
     ("name", "message"), [("qwen3", "not qwen3"), ("opt_bare", "this variant of opt")]
 )

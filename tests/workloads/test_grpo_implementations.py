@@ -1,6 +1,7 @@
 """Every entry of the workload, with its real library, on the cases that have broken others."""
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ import torch
 from bench.run.contender import Contender
 from bench.run.plan import plan_points
 from bench.workloads.grpo_loss.objective import Batch, Objective
-from tests.oracle import assert_close, make_inputs, run, truth, with_policies
+from tests.oracle import assert_close, make_inputs, run, true_logps, truth, with_policies
 from tests.planted import only
 
+OFF_BY_DEFAULT = ["chunked_compiled", "liger_scaled_ce"]
 ANYWHERE = ["eager", "compiled", "trl_chunked", "chunked_compiled_step", "liger", "fused"]
 GPU_ONLY = ["liger_triton", "cce"]
 USUAL = Objective(1.0, 0.2, 0.2, 0.0, "grpo", "token", 11, 19)
@@ -43,7 +45,7 @@ def loss_of(name, objective, drop_masked):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     "name",
-    [*ANYWHERE, "chunked_compiled", "liger_triton", pytest.param("cce", marks=pytest.mark.gpu)],
+    [*ANYWHERE, *OFF_BY_DEFAULT, "liger_triton", pytest.param("cce", marks=pytest.mark.gpu)],
 )
 def test_case(name, case, drop_masked):
     lengths, settings = CASES[case]
@@ -60,8 +62,38 @@ def test_case(name, case, drop_masked):
     assert_close(found, truth(inputs, **vars(objective)), tolerance)
 
 
+@pytest.mark.parametrize("case", ["kl", "sequence", "uneven_clip", "bnpo", "dr_grpo", "dapo"])
+def test_the_objective_is_that_of_trls_trainer_without_its_kl_correction(case):
+    from trl import GRPOTrainer
+
+    lengths, settings = CASES[case]
+    objective, inputs = replace(USUAL, **settings), make_inputs(lengths)
+    trainer = MagicMock(
+        **vars(objective), importance_sampling_level=objective.importance_level,
+        top_entropy_quantile=1, current_gradient_accumulation_steps=1, use_vllm=False,
+        off_policy_mask_threshold=None, _entropy_bonus_enabled=False, aux_loss_enabled=False,
+        args=MagicMock(use_bias_correction_kl=False, delta=None, steps_per_generation=1),
+    )  # fmt: skip
+    trainer.accelerator.num_processes = 1
+    trainer.accelerator.gather = trainer.accelerator.reduce = lambda value, *_, **__: value
+
+    def trls_loss(given):
+        logps = true_logps(given)
+        trainer._get_per_token_logps_and_entropies.return_value = logps, logps.detach(), None
+        batch = {
+            **dict.fromkeys(["prompt_ids", "completion_ids"], given["token_ids"]),
+            **dict.fromkeys(["prompt_mask", "completion_mask"], given["mask"]),
+            **{f"{name}_per_token_logps": given[f"{name}_logps"] for name in ("old", "ref")},
+            "advantages": given["advantages"],
+            "num_items_in_batch": torch.tensor(objective.num_items_in_batch),
+        }
+        return GRPOTrainer._compute_loss(trainer, None, batch)
+
+    assert_close(run(loss_of("eager", objective, True), inputs), run(trls_loss, inputs), 1e-4)
+
+
 def test_every_cpu_implementation_passes_in_a_launch(launch):
-    names = [*ANYWHERE, "chunked_compiled"]
+    names = [*ANYWHERE, *OFF_BY_DEFAULT]
     chunks = [f"workload.implementations.{name}.chunk=1024" for name in names if "chunked" in name]
     settings = ["workload.beta=0.1", "workload.temperature=0.7", "workload.ragged=true"]
     launched = launch(only(*names, *GPU_ONLY), *chunks, *settings, "measure.samples=2")

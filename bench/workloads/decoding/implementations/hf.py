@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CompileConfig, GenerationConfig, LogitsProcessorList
+from transformers import CompileConfig, GenerationConfig, LogitsProcessorList, StaticCache
 
 from bench.backends.torch.compiler import require_compiler
 from bench.core.errors import Unavailable, first_line
@@ -21,7 +21,7 @@ class Generate:
             require_compiler()
             compilation: Any = CompileConfig(fullgraph=True, mode=compile_mode)
             compilation._compile_all_devices = True  # or a CPU would silently run it eagerly
-            self._options = {"cache_implementation": "static", "compile_config": compilation}
+            self._options = {"compile_config": compilation}
 
     def setup(self, model: Any, request: Request) -> None:
         family = model.config.model_type
@@ -46,11 +46,18 @@ class Generate:
             **(request.sampling if request.temperature else {}),
             **self._options,
         )
+        # From 5.17, `generate` would make one in every call, and its CUDA graphs anew for it.
+        length = request.prompt_tokens + request.new_tokens - 1
+        self._cache = StaticCache(self._model.config, length) if self._options else None
 
     def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
         recorder = _Recorder(request)
+        inputs: dict[str, Any] = {"attention_mask": mask}
+        if self._cache is not None:
+            self._cache.reset()
+            inputs["past_key_values"] = self._cache
         sequences = self._model.generate(
-            prompts, attention_mask=mask, logits_processor=LogitsProcessorList([recorder])
+            prompts, logits_processor=LogitsProcessorList([recorder]), **inputs
         )
         recorder.pick(sequences)
         logits = torch.stack(recorder.logits, 1) if request.wants_logits else None

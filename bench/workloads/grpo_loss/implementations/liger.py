@@ -1,4 +1,6 @@
-"""Liger's two GRPO losses. Both take a [B, T] rectangle, so only whole columns can be dropped."""
+"""Liger's two GRPO losses, which can drop only whole columns of [B, T], and its log-probs."""
+
+from importlib.util import find_spec
 
 import torch
 from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
@@ -6,7 +8,8 @@ from liger_kernel.transformers.grpo_loss import triton_grpo_loss
 from torch import Tensor
 
 from bench.backends.torch.compiler import require_compiler
-from bench.workloads.grpo_loss.objective import Batch, Objective
+from bench.core.errors import Unavailable
+from bench.workloads.grpo_loss.objective import Batch, Objective, loss_through
 
 
 class FusedLinear:
@@ -67,6 +70,33 @@ def on_logits(batch: Batch, objective: Objective) -> Tensor:
         num_items_in_batch=objective.num_items_in_batch,
     )[0]
     return loss
+
+
+class ScaledCrossEntropy:
+    def __init__(self, accumulate_fp32: bool) -> None:
+        from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction  # from 0.8.2
+
+        self._losses = LigerFusedLinearScaledCrossEntropyFunction.apply
+        self._accumulator = torch.float32 if accumulate_fp32 else None
+
+    def setup(self, batch: Batch, objective: Objective) -> None:
+        """Elsewhere than on Hopper, it falls back to PyTorch by itself."""
+        if batch.weight.is_cuda and torch.cuda.get_device_capability() == (9, 0):
+            if batch.weight.dtype != torch.bfloat16:
+                raise Unavailable("its Hopper kernel needs dtype=bf16")
+            if not find_spec("cutlass"):
+                raise Unavailable("its Hopper kernel needs: pip install 'liger-kernel[cutedsl]'")
+
+    def __call__(self, batch: Batch, objective: Objective) -> Tensor:
+        return loss_through(self._logps, batch, objective)
+
+    def _logps(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        if not len(targets):  # it cannot take none
+            return (hidden @ weight.T).sum(1).float()
+        losses: Tensor = self._losses(
+            hidden, weight, targets, temperature, accum_dtype=self._accumulator
+        )
+        return -losses
 
 
 def _columns(batch: Batch) -> Tensor:
