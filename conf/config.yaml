@@ -25,6 +25,8 @@ hydra:
     dir: ${launch_dir:}
     subdir: .
   output_subdir: null
+  sweeper:
+    params: {}      # Hydra cannot add a key to its own default, null
   help:
     app_name: rlsweep
     template: |

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bench import calibrate
+from bench.core.backend import Kernel
 from bench.core.errors import InputError
 from bench.report import calibration
 from bench.report.gate import resample
@@ -50,7 +51,8 @@ def test_bad_input(arguments, message):
 )
 def test_a_timer_that_errs_is_reported(tmp_path, kernel_ms, ours, peer, verdict):
     peers = dict(zip(calibration.PEERS, (3 * kernel_ms, peer * kernel_ms, 1.0), strict=True))
-    row = outcome("chain", ours * kernel_ms, kernel_ms=kernel_ms, metrics=peers)
+    seen = Kernel("_chain", calls=7 / 8, ms=kernel_ms * 7 / 8)  # the trace has lost a launch
+    row = outcome("chain", ours * kernel_ms, kernel_ms=seen.ms, top_kernels=[seen], metrics=peers)
     write_result(tmp_path, row, **{"workload.graph": True, "workload.repeats": 8})
     section = calibration.timers(load_report([tmp_path], pytest.fail))
     assert (section.columns["target"], section.is_met) == ([verdict], verdict == "met")

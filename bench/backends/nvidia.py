@@ -42,13 +42,16 @@ def uuid_of(ordinal: int) -> str:
     driver, device, uuid = cuda_driver(), ctypes.c_int(), ctypes.create_string_buffer(16)
     assert driver
     driver.cuDeviceGet(ctypes.byref(device), ordinal)
-    driver.cuDeviceGetUuid(uuid, device)
+    driver.cuDeviceGetUuid_v2(uuid, device)  # the first version names a MIG slice's whole board
     return f"GPU-{UUID(bytes=uuid.raw)}"
 
 
 def driver_version() -> str:
-    pynvml.nvmlInit()
-    return str(pynvml.nvmlSystemGetDriverVersion())
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:  # a container can have CUDA without it; rows are then `unmonitored`
+        return "unknown"
 
 
 class NvmlMonitor:

@@ -36,7 +36,13 @@ class Section:
 
 
 def timers(report: Report) -> Section:
-    rows = [row for row in report.rows if is_ranked(row) and row.get("kernel_ms")]
+    rows = [
+        row | {"kernel_ms": kernel.ms / kernel.calls}  # CUPTI can drop some of the launches
+        for contest in report.contests
+        for row, pool in zip(contest.rows, contest.pools, strict=True)
+        for kernel in pool[-1].top_kernels[:1]
+        if is_ranked(row)
+    ]
     rows.sort(key=lambda row: (not row["workload.graph"], row["seq_len"]))
     verdicts = [_timer_verdict(row) for row in rows]
     columns = {

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -77,6 +78,9 @@ def composing(config_dir: Path | None = None) -> Iterator[None]:
     """Hydra's context for the functions below."""
     allow_imports_from(config_dir)
     with initialize_config_dir(str(CONF_DIR), "rlsweep", HYDRA_VERSION):
+        # Hydra's own is read anew for each config, and a launch composes many.
+        started = time.localtime()
+        OmegaConf.register_new_resolver("now", lambda p: time.strftime(p, started), replace=True)
         if config_dir:  # what `hydra.main` does for --config-dir
             loader: Any = GlobalHydra.instance().config_loader()
             search_path = loader.get_search_path()

@@ -14,7 +14,7 @@ from bench.core.point import override_key
 from bench.run import store
 from bench.run.agenda import Agenda, make_agenda, whole_agenda
 from bench.run.lanes import open_lanes, select_gpus
-from bench.run.multirun import LocalJobs, calling_back, master_config, uses_slurm
+from bench.run.multirun import LocalJobs, calling_back, job_environment, master_config, uses_slurm
 from bench.run.plan import Planned
 from bench.run.processes import start_shared_server
 from bench.run.progress import Progress, say
@@ -47,7 +47,8 @@ class Launch:
             if uses_slurm(self._plan[0].overrides):
                 self._run_on_slurm()
             else:
-                self._run_here()
+                with job_environment(self._plan[0].overrides):
+                    self._run_here()
         except KeyboardInterrupt as stop:
             return self._stop("Interrupted; the finished rows are saved.", exit_code_of(stop))
         except BrokenPipeError:

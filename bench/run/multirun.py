@@ -5,15 +5,17 @@ every job's config to the end. Everything here needs `composing()`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
+from hydra.core.utils import env_override
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
 from bench.run.compose import CONFIG_NAME, compose_config
 from bench.sweep.setting import is_for_hydra
@@ -33,6 +35,17 @@ def master_config(overrides: Sequence[str], folder: Path, multirun: bool = True)
     config.hydra.mode = RunMode.MULTIRUN if multirun else RunMode.RUN
     config.hydra.overrides.hydra.append(f"hydra.mode={config.hydra.mode.name}")
     return config
+
+
+def job_environment(overrides: Sequence[str]) -> AbstractContextManager[None]:
+    """Hydra's `job.env_set`, for what starts before the first job: imports read it too."""
+    settings = compose_config(overrides, with_hydra=True).hydra.job.env_set
+    known = {}
+    for name in settings:
+        with suppress(InterpolationResolutionError):  # such as the job's number
+            known[name] = settings[name]
+    setting: AbstractContextManager[None] = env_override(known)
+    return setting
 
 
 def name_launch_folder(folder: Path) -> None:

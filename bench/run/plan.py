@@ -7,6 +7,7 @@ from functools import reduce
 from operator import attrgetter
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -122,7 +123,9 @@ def _with_ready_slurm(block: Block) -> Block:
 def _hydra_config(block: Block) -> DictConfig:
     settings = [column[0] for axis in block.axes for column in axis]
     with locating(settings):
-        hydra: DictConfig = compose_config(without_sizes(settings), with_hydra=True).hydra
+        config = compose_config(without_sizes(settings), with_hydra=True)
+        HydraConfig.instance().set_config(config)  # for `${hydra:...}`
+        hydra: DictConfig = config.hydra
         launcher, sweeper = (OmegaConf.select(hydra, f"{p}._target_") or "" for p in _PLUGINS)
         if not launcher.endswith((".BasicLauncher", ".SlurmLauncher")):
             raise InputError(

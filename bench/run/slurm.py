@@ -1,16 +1,20 @@
 """A launch's points as arrays of Slurm jobs."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
 
 from bench.core.command import warn
 from bench.core.errors import InputError
 from bench.core.hardware import ALL_GPUS
 from bench.report.load import each_result
 from bench.run import store
+from bench.run.compose import compose_config
 from bench.run.plan import Planned
 from bench.run.progress import describe_row, say
 from bench.run.runner import Assignment
@@ -19,6 +23,7 @@ from bench.run.slurm_job import Mailbox, Order, SlurmJob
 from bench.run.survey import Question, Survey
 
 MAX_ARRAY_JOBS = 1000  # within Slurm's default MaxArraySize
+OWN_REFERENCE = re.compile(r"\$\{(?!hydra\.|hardware\.(slurm|nnodes))")
 
 
 class Cluster:
@@ -87,12 +92,28 @@ class Cluster:
         return run_array(job, [planned.overrides for planned, _ in jobs])
 
 
+def _launcher_config(planned: Planned) -> DictConfig:
+    launcher: DictConfig = compose_config(planned.overrides, with_hydra=True).hydra.launcher
+    return launcher
+
+
+def _referred_keys(planned: Planned) -> list[str]:
+    """The launcher's settings that a user has made depend on the point."""
+    settings = cast(dict[str, Any], OmegaConf.to_container(_launcher_config(planned)))
+    return [key for key, value in settings.items() if OWN_REFERENCE.search(str(value))]
+
+
 def _batches(assignments: Sequence[Assignment]) -> Iterator[list[Assignment]]:
     """The jobs of an array ask for the same resources."""
     by_request: dict[str, list[Assignment]] = {}
+    keys = _referred_keys(assignments[0].planned) if assignments else []
     for assignment in assignments:
         hardware = assignment.planned.point.hardware
-        by_request.setdefault(repr((hardware.slurm, hardware.nnodes)), []).append(assignment)
+        request = [hardware.slurm, hardware.nnodes]
+        if keys:  # composing is slow
+            launcher = _launcher_config(assignment.planned)
+            request += [launcher[key] for key in keys]
+        by_request.setdefault(repr(request), []).append(assignment)
     for group in by_request.values():
         for start in range(0, len(group), MAX_ARRAY_JOBS):
             yield group[start : start + MAX_ARRAY_JOBS]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
+from omegaconf import DictConfig, OmegaConf
 from submitit.core.utils import FailedJobError, JobPaths, UncompletedJobError
 
 from bench.core.command import warn
@@ -121,6 +122,7 @@ def _submit(send: Send, job: SlurmJob, overrides: Sequence[Sequence[str]]) -> No
         with composing(job.config_dir):
             config = master_config(overrides[0], job.launch_folder)
             settings = config.hydra.launcher
+            _yield_to_rivals(settings)
             # Unique, because the launcher tells no one its jobs' ids.
             settings.name = f"{settings.name}_{job.launch_folder.name}_{job.mailbox.folder.name}"
             launcher = make_launcher(config, Callbacks(config), job)
@@ -133,6 +135,18 @@ def _submit(send: Send, job: SlurmJob, overrides: Sequence[Sequence[str]]) -> No
     except Exception as error:
         send(_refusal(describe(error)))
     signal.pause()  # its end would read as a crash
+
+
+def _yield_to_rivals(settings: DictConfig) -> None:
+    """sbatch refuses one resource asked for in two ways, so `hardware.slurm` gives way."""
+    rivals = {
+        "mem_gb": settings.mem_per_cpu or settings.mem_per_gpu,
+        "cpus_per_task": settings.cpus_per_gpu,
+        "gpus_per_node": settings.gpus_per_task or "gpu" in (settings.gres or ""),
+    }
+    for key, rival in rivals.items():
+        if rival and OmegaConf.is_interpolation(settings, key):
+            settings[key] = None
 
 
 def _hear_from(submitter: Worker, log: Path) -> Any:

@@ -1,10 +1,12 @@
 import math
+import time
 from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
-from bench.backends import energy
+from bench.backends import energy, nvidia
 
 WATTS = {"GPU-a": 700, "GPU-b": 100}
 
@@ -44,3 +46,46 @@ def test_the_counters_steps_do_not_show(monkeypatch, seconds):
 def test_too_short_a_span_or_no_counter_gives_nothing(monkeypatch):
     assert Bench(monkeypatch).joules(0.1, "GPU-a") is None
     assert energy.energy_meter("GPU-a", "MIG-c") is None
+
+
+def test_without_nvml_the_gpu_is_only_unmonitored(monkeypatch):
+    def missing(*arguments):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", missing)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", missing)
+    (monitor := nvidia.NvmlMonitor("GPU-a")).poll()
+    assert (nvidia.driver_version(), monitor.flags()) == ("unknown", {"unmonitored"})
+    assert energy.energy_meter("GPU-a") is None
+
+
+def test_a_mig_slice_is_not_taken_for_its_board(monkeypatch):
+    def giving(byte):
+        return lambda uuid, device: setattr(uuid, "raw", bytes([byte] * 16))
+
+    driver = SimpleNamespace(cuDeviceGetUuid=giving(0xBB), cuDeviceGetUuid_v2=giving(0x55))
+    driver.cuDeviceGet = lambda device, ordinal: 0
+    monkeypatch.setattr(nvidia, "cuda_driver", lambda: driver)
+    assert nvidia.uuid_of(0).startswith("GPU-55555555-")
+
+
+@pytest.mark.gpu
+def test_watching_the_counter_does_not_disturb_it():
+    """Some drivers are reported to lose energy at each reading."""
+    matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    pynvml.nvmlInit()
+    uuid = nvidia.uuid_of(torch.cuda.current_device())
+    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+    def work():
+        end_s = time.perf_counter() + 4
+        while time.perf_counter() < end_s:
+            (matrix @ matrix)[0, 0].item()
+
+    work()
+    before_mj = pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+    work()
+    unwatched_j = (pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) - before_mj) / 1e3
+    with energy.energy_meter(uuid) as meter:
+        work()
+    assert meter.joules == pytest.approx(unwatched_j, rel=0.1)

@@ -81,6 +81,15 @@ def test_strangers_and_misfits_are_turned_away_and_the_right_node_still_joins(mo
         assert leader.result() == 1
 
 
+def test_a_host_name_that_stands_for_loopback_is_warned_of(monkeypatch, capsys):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("127.0.1.1", *a, **k))
+    for name in ("127.0.1.1", "first"):
+        with nodes.gather_nodes(1, (name, 0), SECRET, lambda address: None):
+            warning = capsys.readouterr().err
+        assert (f"{name} is 127.0.1.1 on node 0" in warning) == (name == "first")
+
+
 def test_neither_side_waits_for_ever(monkeypatch):
     monkeypatch.setattr(nodes, "start_server", lambda backend: None)
     monkeypatch.setattr(nodes, "JOIN_LIMIT_S", 0.1)

@@ -88,13 +88,13 @@ def test_of_the_ranks_that_hang_the_one_they_wait_for_is_named(desk, launch):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_rank_outlives_the_launcher(desk, number, code):
+def test_ranks_keep_to_loopback_and_none_outlives_the_launcher(desk, number, code):
     with desk.start(*faulty("sleeps"), "only=sleeps", usual=QUICK) as launcher:
         wait_until((desk.folder / "asleep").exists)
-        assert any(
-            "torch.distributed.run" in child.cmdline()
-            for child in psutil.Process(launcher.pid).children(recursive=True)
-        )
+        family = [leader := psutil.Process(launcher.pid), *leader.children(recursive=True)]
+        assert any("TORCHELASTIC_RUN_ID" in member.environ() for member in family)
+        links = [link for member in family for link in member.net_connections("tcp")]
+        assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
         launcher.send_signal(number)
         assert desk.finish(launcher).returncode == code
     desk.await_no_process()

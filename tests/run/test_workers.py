@@ -26,6 +26,14 @@ def test_a_module_is_imported_once_and_each_point_gets_a_fresh_copy(desk):
     assert (desk.folder / "imports").read_text() == "i"
 
 
+def test_hydras_environment_is_there_when_the_framework_is_imported(desk):
+    desk.environment["OMP_NUM_THREADS"] = "2"
+    tiny = ["model=tiny", "hardware=cpu", "only=eager", "measure.samples=1"]
+    settings = ["+hydra.job.env_set.OMP_NUM_THREADS=1", "+hydra.job.env_set.JOB=${hydra.job.num}"]
+    assert desk.run(*tiny, *settings, "-m", usual=()).returncode == 0
+    assert desk.rows()[0]["device"].endswith("(1 threads)")
+
+
 def test_a_module_that_starts_a_thread_is_imported_by_each_worker(desk):
     thread = "thread = threading.Thread(target=time.sleep, args=[600]); thread.start()"
     (desk.folder / "own.py").write_text(MODULE.format(condition="thread.is_alive()") + thread)

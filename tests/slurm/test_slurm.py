@@ -37,6 +37,14 @@ def test_the_hardware_group_sets_the_resources(desk, slurm):
     assert found == {"cpu": ("3", "64G", ""), "single_gpu": ("3", "64G", "gpu:1")}
 
 
+def test_the_launchers_own_settings_win_and_may_follow_the_point(desk, slurm):
+    own = ["hydra.launcher.mem_per_cpu=2G", "hydra.launcher.timeout_min=${seed}"]
+    assert desk.run(SLURM, "hardware=cpu", *own, "-m", "seed=7,9").returncode == 0
+    for result in desk.results():
+        job = slurm("scontrol", "show", "job", result["provenance"]["slurm_job"])
+        assert f"TimeLimit=00:0{result['point']['seed']}:00" in job and "MinMemoryCPU=2G" in job
+
+
 def test_a_crash_and_a_cancelled_job_cost_only_their_points(desk, slurm):
     crash, hang = desk.plant("segfaults-0"), desk.plant("hangs-1")
     with desk.start(SLURM, FRAGILE, "only=fragile", "-m", "seed=range(3)") as launcher:

@@ -1,5 +1,9 @@
 """Which points a sweep file and a command line make."""
 
+import itertools
+import time
+from pathlib import Path
+
 import pytest
 
 from bench.run.compose import compose_config, composing, to_point
@@ -150,6 +154,22 @@ def test_a_file_runs_without_the_multirun_flag(desk):
     assert listed == "toy tiny seq_len=1024 seed=5: plain\ntoy tiny seq_len=2048 seed=6: plain\n"
     assert desk.run("sweep=own.yaml").returncode == 0
     assert desk.ran("seq_len") == [(1024, "plain", "ok"), (2048, "plain", "ok")]
+
+
+def test_hydras_resolvers_give_one_value_for_a_launch(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr("time.localtime", lambda *_: time.gmtime(next(ticks)))
+    folder = "output_dir=${hydra:runtime.cwd}/${now:%S}"
+    plan = plan_points([folder, "measure=quick,standard"], multirun=True)
+    assert [found.point.output_dir for found in plan] == [plan[0].point.output_dir] * 2
+    assert Path(plan[0].point.output_dir).parent == Path.cwd()
+
+
+@pytest.mark.parametrize(
+    "override", ["+hydra.sweeper.params.seed='1,2'", "+hydra.sweeper.params={seed:'1,2'}"]
+)
+def test_the_sweepers_params_can_be_typed(override):
+    assert [found.point.seed for found in plan_points([override], multirun=True)] == [1, 2]
 
 
 def test_paths_need_no_quotes_for_hydra(desk):

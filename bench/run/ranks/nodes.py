@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, wait
 
+from bench.core.command import warn
 from bench.core.errors import InputError, describe
 from bench.run.processes import start_server
 from bench.run.provenance import source_digest
@@ -74,7 +76,13 @@ def gather_nodes(
             listener = stack.enter_context(wire.listen(address))
         except OSError as error:
             raise _bad_endpoint(address, f"node 0 cannot listen there ({error.strerror})") from None
-        announce(address := listener.getsockname()[:2])
+        name, address = address[0], listener.getsockname()[:2]
+        if ip_address(address[0]).is_loopback and name not in (address[0], "localhost"):
+            warn(
+                f"{name} is {address[0]} on node 0, which no other machine can reach; "
+                "mend its /etc/hosts, or outside Slurm give hardware.rdzv_endpoint as an address"
+            )
+        announce(address)
         while missing := [node for node in range(1, count) if node not in followers]:
             if not wait([listener], max(0, deadline_s - time.monotonic())):
                 raise _bad_endpoint(address, f"node {missing[0]} did not come in {JOIN_LIMIT_S} s")

@@ -34,7 +34,7 @@ def start_torchrun(order: Order, node_rank: int, secret: str) -> Iterator[Worker
     log = reachable(order.log)
     rank = ["bench.run.ranks.rank", host, str(port), str(log)]
     torchrun = [
-        "torch.distributed.run",
+        "bench.backends.torch.agent",
         f"--nnodes={order.nnodes}", f"--node-rank={node_rank}",
         f"--nproc-per-node={order.ranks_per_node}", f"--log-dir={os.devnull}",
         "--rdzv-backend=static", f"--rdzv-endpoint={endpoint}", "--module",
