@@ -9,11 +9,13 @@ PLAIN_ERROR_MULTIPLE = 3
 ERROR_FLOORS = {"bf16": 2**-8, "fp16": 2**-11, "fp32": 1e-4}
 # An output of zeros errs by 1, and must fail however badly plain code does.
 ERROR_CEILING = 0.5
+BY_ROW = "_row"  # after an output's name: its worst row
+NOT_FINITE = "has NaN or infinity"
 
 
 @dataclass(slots=True, unsafe_hash=True)  # frozen, it would take a tenth of the time to load a file
 class Deviation:
-    """One output's relative error, or the `defect` that leaves it without one."""
+    """One output's relative error, where it can have one, and what is known to be wrong."""
 
     error: float | None
     bound: float
@@ -22,6 +24,14 @@ class Deviation:
     @property
     def passes(self) -> bool:
         return self.error is not None and self.error <= self.bound
+
+
+def judged(error: float, bound: float) -> Deviation:
+    return (
+        Deviation(float(error), bound)
+        if math.isfinite(error)
+        else Deviation(None, bound, NOT_FINITE)
+    )
 
 
 def error_bound(plain_error: float, floor: float) -> float:
@@ -38,9 +48,11 @@ def worst_of(checks: Sequence[Mapping[str, Deviation]]) -> dict[str, Deviation]:
 
 
 def explain_failures(deviations: Mapping[str, Deviation]) -> str | None:
-    failures = [
-        f"{name} {found.defect or f'errs by {found.error:.2g} (bound {found.bound:.2g})'}"
-        for name, found in deviations.items()
-        if not found.passes
-    ]
-    return "; ".join(failures) or None
+    failing = {name: found for name, found in deviations.items() if not found.passes}
+    implied = {name + BY_ROW for name in failing}
+    return "; ".join(f"{n} {_in_words(failing[n])}" for n in failing if n not in implied) or None
+
+
+def _in_words(found: Deviation) -> str:
+    error = "" if found.error is None else f"errs by {found.error:.2g} (bound {found.bound:.2g})"
+    return " and ".join(filter(None, (error, found.defect)))

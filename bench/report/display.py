@@ -12,6 +12,7 @@ Columns = dict[str, list[str]]  # by heading, a cell for each row
 
 SPREAD = "rank_spread_ms"
 ENERGY = "energy_j"
+SMALL_GIB = 0.1  # below it, two decimals would tell no rows apart
 KERNELS_SHOWN = 5
 KERNEL_NAME_LENGTH = 72
 FLAG_MEANINGS = {
@@ -88,7 +89,11 @@ def figures(report: Report, contest: Contest) -> Columns:
     if _measured(contest, [SPREAD]):
         columns[f"spread {unit}"] = scaled(SPREAD)
     columns["n"] = cells("samples", str)
-    columns["peak GiB"], columns["extra GiB"] = cells("peak_memory_gib"), cells("extra_memory_gib")
+    is_small = all((row.get("peak_memory_gib") or 0) < SMALL_GIB for row in rows)
+    for name in ("peak", "extra"):
+        columns[f"{name} GiB"] = cells(
+            f"{name}_memory_gib", f"{{:.{4 if is_small else 2}f}}".format
+        )
     if _measured(contest, [ENERGY]):
         columns["energy J" if per_ms == 1 else "energy mJ"] = scaled(ENERGY)
     if not axis:

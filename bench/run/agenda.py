@@ -95,6 +95,11 @@ def _notes(asked: Point, task: Task) -> list[str]:
             "One call exceeds the time budget, so the checked call is the only sample; "
             "measure.samples=N takes more."
         )
+    if task.point.find_max and task.survey.device.kind == "cpu" and not task.point.model.tiny:
+        notes.append(
+            "find_max runs each size that it tries, which on a CPU can take hours; "
+            "a GPU's kernels have other limits."
+        )
     if (task.point.hardware.memory_limit_bytes or 0) > task.survey.device.memory_bytes:
         notes.append("hardware.memory_limit_gib is above the device's memory, which then decides.")
     return notes

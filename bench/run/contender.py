@@ -1,7 +1,9 @@
 """An implementation brought to life in a worker, and the status that its exceptions earn."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -70,7 +72,7 @@ def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Stat
         return Status.OOM, f"ran out of memory: {describe(error)}"
     if while_building and isinstance(error, TypeError) and "required positional" in str(error):
         return Status.ERROR, f"{describe(error)}; a plain function needs _partial_: true"
-    return Status.ERROR, describe(error)
+    return Status.ERROR, describe(error) + _place_in(entry.top_module, error)
 
 
 def classify_for_all(error: BaseException, backend: Backend) -> tuple[Status, str]:
@@ -81,6 +83,16 @@ def classify_for_all(error: BaseException, backend: Backend) -> tuple[Status, st
         return Status.UNAVAILABLE, str(error)
     status = Status.OOM if backend.is_out_of_memory(error) else Status.ERROR
     return status, f"in the inputs or the reference: {describe(error)}"
+
+
+def _place_in(top_module: str, error: BaseException) -> str:
+    """The last line of a user's own code that the error passed."""
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] == top_module != "bench"
+    ]
+    return places[-1] if places else ""
 
 
 def _is_hydra_wrapper(error: BaseException) -> bool:

@@ -62,7 +62,8 @@ class Entry:
         for requirement in map(_parsed, self.requires):
             version = installed.get(requirement.name)
             if version is None or not requirement.specifier.contains(version, prereleases=True):
-                found = f"{version} is unsuitable" if version else "is not installed"
+                needed = requirement.specifier
+                found = f"{version} is installed, not {needed}" if version else "is not installed"
                 obstacles.append(f"{requirement.name} {found}: {self.install_line()}")
                 break
         return "; ".join(obstacles) or None

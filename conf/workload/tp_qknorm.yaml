@@ -30,7 +30,8 @@ workload:
     sglang_three_step: &sglang
       _target_: bench.workloads.tp_qknorm.implementations.sglang_three_step.SglangThreeStep
       requires: [sglang>=0.5.23]
-      install: python -m venv .venv-sglang && .venv-sglang/bin/pip install '.[sglang]'
+      install: >-
+        python -m venv .venv-sglang && .venv-sglang/bin/pip install '.[sglang]'  # in rlsweep's clone
       device: gpu
     sglang_fused:
       <<: *sglang

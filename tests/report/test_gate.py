@@ -54,6 +54,14 @@ def test_the_threshold(write, gate, threshold, code):
     assert gate("--threshold", threshold)[0] == code
 
 
+@pytest.mark.parametrize("flags", [[], ["other_processes"]])
+def test_a_change_beside_other_processes_is_doubted(write, gate, flags):
+    write("old", steady("eager", 10))
+    write("new", steady("eager", 50, flags=flags))
+    code, out, _ = gate()
+    assert (code, "used the device in the new runs of 1 row" in out) == (1, bool(flags))
+
+
 def test_undecided_says_how_many_replicates_settle_it(write, findings, gate):
     noisy = [0.95, 1.0, 1.05]
     in_turns(write, 1.08, noisy)

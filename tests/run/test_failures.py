@@ -103,7 +103,7 @@ def test_all_unavailable_exits_one_with_the_install_line(launch):
     assert "needs a GPU" in run["cce"]["reason"]
     assert "pip install 'no-such-library>=2'" in run["absent"]["reason"]
     assert run["built"]["reason"] == "no-such-library is not installed: make it"
-    assert f"pytest {pytest.__version__} is unsuitable" in run["old"]["reason"]
+    assert f"pytest {pytest.__version__} is installed, not " in run["old"]["reason"]
 
 
 def test_slips_in_an_entry_are_explained(launch):

@@ -1,6 +1,7 @@
 """Real gloo ranks, started by the real torchrun."""
 
 import json
+import re
 import signal
 
 import psutil
@@ -59,7 +60,8 @@ def test_a_failing_rank_is_named_and_costs_only_its_row(desk, launch):
     found = desk.verdicts()
     assert done.code == 1
     assert found["three_step"] == ("ok", None)
-    assert found["raises"] == ("error", "rank 1: ValueError: planted")
+    assert found["raises"][0] == "error"
+    assert re.fullmatch(r"rank 1: ValueError: planted \(planted_norms.py:\d+\)", found["raises"][1])
     assert found["declines"] == ("unavailable", "planted")
     assert found["segfaults"] == ("crashed", "rank 0: the worker was killed by SIGSEGV (timing)")
     assert found["exhausts"][0] == "oom" and found["exhausts"][1].startswith("rank 1: ran out")

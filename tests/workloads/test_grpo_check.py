@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -29,6 +31,24 @@ def test_plain_code_passes(problem):
 @pytest.mark.parametrize("kind", WRONG)
 def test_planted_fault_is_caught(problem, kind):
     assert explain_failures(problem.check(problem.prepare(WRONG[kind])()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (
+            "flipped_sign",
+            r"loss errs .* and is \S+, not .*grad_hidden .* is -1 times the reference",
+        ),
+        ("scaled_weight_gradient", r"^grad_weight [^;]* is 1.05 times the reference$"),
+        ("no_upper_clip", r"grad_hidden [^;]* is off in \d+ of \d+ clipped tokens, most at"),
+        ("no_mask", r"grad_hidden [^;]* is off in \d+ of \d+ masked tokens"),
+        ("one_row_unwritten", r"is off in 1 of \d+ unclipped tokens, most at \[1, \d+\]$"),
+        ("zero", r"grad_weight [^;]* and is all zeros"),
+    ],
+)
+def test_the_reason_says_in_what_way_it_is_wrong(problem, kind, words):
+    assert re.search(words, explain_failures(problem.check(problem.prepare(WRONG[kind])())))
 
 
 def test_planted_faults_come_out_wrong_in_a_launch(launch):

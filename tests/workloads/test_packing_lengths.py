@@ -82,6 +82,10 @@ def test_prompt_lengths_and_chosen_columns(read):
         ("512\n0\n", ":2: 0 is no tokens"),
         ("length\n512\n1025\n", ":3: 1025 is beyond workload.response_limit=1024"),
         ("512\n1e999\n", ":2: 1e999 is beyond"),
+        (
+            "1025\n7\n3000\n",
+            ":1: 1025 is beyond workload.response_limit=1024; raise that to the longest, 3000",
+        ),
         ("prompt_len,length\n101,5\n", ":2: 101 is beyond workload.prompt_limit=100"),
         ("512\n7.5\n", ":2: 7.5 is not a whole number"),
         ("512\n1.024\n", ":2: 1.024 may or may not mean 1024"),
@@ -180,3 +184,13 @@ def test_bad_settings_are_refused_before_anything_runs(overrides, message):
     with pytest.raises(InputError) as error:
         plan(*overrides)
     assert message in str(error.value)
+
+
+def test_a_dry_run_says_what_each_layout_wastes(tmp_path):
+    (tmp_path / "lengths").write_text("\n".join(map(str, [1, 1, 2, 6, 11, 16, 21, 26])))
+    point = plan(
+        f"workload.lengths={tmp_path / 'lengths'}", "batch_size=1", "workload.generations=8"
+    ).point
+    # With prompts of 4: 116 tokens, in 512 positions of rows, 118 of buckets or 120 of packs.
+    line = "real tokens: about 23% of padded rows, 98% of 6 buckets, 97% of 2 packs"
+    assert line in point.workload.preview(point)

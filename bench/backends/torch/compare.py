@@ -5,14 +5,15 @@ an implementation fits.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import psutil
 import torch
 from torch import Tensor
 
-from bench.core.check import Deviation
+from bench.backends.torch.diagnose import diagnose
+from bench.core.check import BY_ROW, NOT_FINITE, Deviation
 
 BLOCK_ELEMENTS = 2**24
 
@@ -31,25 +32,31 @@ def find_defect(actual: object, shape: torch.Size) -> str | None:
 def deviations(
     name: str,
     value: object,
-    shape: torch.Size,
-    errors_of: Callable[[Tensor], dict[str, float]],
+    reference: Tensor,
+    device: torch.device,
     bounds: Mapping[str, float],
+    kinds: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Deviation]:
-    """Of one output, whose errors and bounds are by key; one key is its name."""
-    defect = find_defect(value, shape)
-    if defect is None:
-        assert isinstance(value, Tensor)
-        errors = errors_of(value)
-        if math.isfinite(errors[name]):
-            return {key: Deviation(error, bounds[key]) for key, error in errors.items()}
-    return {name: Deviation(None, bounds[name], defect or "has NaN or infinity")}
+    """Of one output, under the keys of `named_errors`. `kinds` names sets of its rows."""
+    if defect := find_defect(value, reference.shape):
+        return {name: Deviation(None, bounds[name], defect)}
+    assert isinstance(value, Tensor)
+    errors = named_errors(name, value, reference, device)
+    if not math.isfinite(errors[name]):
+        return {name: Deviation(None, bounds[name], NOT_FINITE)}
+    found = {key: Deviation(error, bounds[key]) for key, error in errors.items()}
+    if failing := [deviation for deviation in found.values() if not deviation.passes]:
+        blocks = _paired_blocks(value.detach().to_dense(), reference, device)
+        limits = bounds[name], bounds[name + BY_ROW]
+        failing[0].defect = diagnose(blocks, reference.shape[:-1], *limits, kinds or {})
+    return found
 
 
 def named_errors(
     name: str, actual: Tensor, reference: Tensor, device: torch.device
 ) -> dict[str, float]:
     whole, worst_row = relative_errors(actual, reference, device)
-    return {name: whole, f"{name}_row": worst_row}
+    return {name: whole, name + BY_ROW: worst_row}
 
 
 def relative_errors(

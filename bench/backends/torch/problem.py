@@ -50,8 +50,7 @@ class TensorProblem:
         found = _by_name(outputs)
         checked: dict[str, Deviation] = {}
         for name, expected in self._expected.items():
-            errors = partial(named_errors, name, reference=expected, device=self._device)
-            checked |= deviations(name, found.get(name), expected.shape, errors, self._bounds)
+            checked |= deviations(name, found.get(name), expected, self._device, self._bounds)
         return checked
 
     def restore_inputs(self) -> list[str]:

@@ -10,6 +10,7 @@ from bench.core.point import as_typed
 from bench.report import display, grid
 from bench.report.formats import json_list
 from bench.report.gate.estimate import (
+    DOWN,
     FALSE_ALARM_RATE,
     FULL_FREEDOM,
     MAX_REPLICATES,
@@ -194,6 +195,13 @@ def _advice(comparison: Comparison) -> Iterator[str]:
                 remedy = f"it would take {MAX_REPLICATES} replicates or more to settle {which}"
             fewer = f"; {min(needs)} should settle the clearest" * (min(needs) < max(needs))
             yield f"The {what} of {counted(len(needs), 'row')} is undecided: {remedy}{fewer}."
+    changed = [f.pair for f in findings if f.time and f.time.direction in (UP, DOWN)]
+    for side, sides in (("old", [p.old for p in changed]), ("new", [p.new for p in changed])):
+        if count := sum("other_processes" in display.flags_of(s.row) for s in sides if s):
+            yield (
+                f"Other processes used the device in the {side} runs of {counted(count, 'row')} "
+                "that changed, and may be the cause; measure those again."
+            )
     doubtful = [f.pair for f in findings if f.time and f.time.direction in (UP, UNDECIDED)]
     if doubtful and not any(pair.took_turns for pair in doubtful):
         yield "Old and new runs that take turns would rule out a change in the machine's own speed."

@@ -1,14 +1,12 @@
 """A decoder's outputs against the reference for its own tokens, row by row."""
 
-import math
 from collections import Counter
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from bench.backends.torch.compare import deviations, find_defect, named_errors
-from bench.core.check import Deviation, worst_of
+from bench.backends.torch.compare import deviations, find_defect
+from bench.core.check import Deviation, judged, worst_of
 from bench.workloads.decoding.calls import DecodingCalls, Outputs, find_token_defect
 from bench.workloads.decoding.draws import Draws, could_repeat, judge_draws, rank_deviation
 from bench.workloads.decoding.reference import Reference
@@ -40,9 +38,8 @@ def check_outputs(
             errors = outputs.scores[row].cpu() - draws.logprobs * scored[row]
             found.append(("scores", _largest(errors, slack)))
         if outputs.asked_for_logits:
-            errors_of = partial(named_errors, "logits", reference=logits, device=device)
             own = outputs.logits[row]
-            found += deviations("logits", own, logits.shape, errors_of, expected.bounds).items()
+            found += deviations("logits", own, logits, device, expected.bounds).items()
     if request.temperature:
         if deviation := rank_deviation([seen[key] for key in repeats.elements()]):
             found.append(("sampling", deviation))
@@ -64,7 +61,4 @@ def _find_defects(outputs: Outputs, calls: DecodingCalls) -> dict[str, str]:
 
 
 def _largest(errors: Tensor, bound: float) -> Deviation:
-    error = errors.abs().max().item()
-    if not math.isfinite(error):
-        return Deviation(None, bound, "has NaN or infinity")
-    return Deviation(error, bound)
+    return judged(errors.abs().max().item(), bound)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.core.check import Deviation, error_bound
+from bench.core.check import Deviation, error_bound, judged
 from bench.workloads.sequence_packing.optimizer import Received
 from bench.workloads.sequence_packing.reference import Sums
 from bench.workloads.sequence_packing.sketch import Sketch
@@ -50,14 +50,7 @@ def check_step(
         "tokens": exactly(int(report.tokens) == tokens, f"trained: {report.tokens} of {tokens}"),
         "steps": exactly(received.steps == 1, f"of the optimizer: {received.steps}, not 1"),
     }
-    for name, error in errors.items():
-        is_finite = math.isfinite(error)
-        found[name] = (
-            Deviation(float(error), bounds[name])
-            if is_finite
-            else Deviation(None, bounds[name], "is NaN or infinity")
-        )
-    return found
+    return found | {name: judged(error, bounds[name]) for name, error in errors.items()}
 
 
 def exactly(holds: bool, defect: str) -> Deviation:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from omegaconf import MISSING
 
 from bench.core.backend import Device
@@ -11,7 +12,9 @@ from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
 from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Solution, Work, Workload
+from bench.kernels import pack_lengths
 from bench.workloads.sequence_packing.footprint import token_bytes
+from bench.workloads.sequence_packing.implementations.buckets import choose_widths
 from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
 from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
 from bench.workloads.sequence_packing.source import require_usable, weights_source
@@ -20,6 +23,7 @@ MAX_TOKENS = 2**20  # of a limit or a pack
 MAX_SEQUENCES = 2**17
 REMATS = ("block", "layer", "none")
 GIB = 2**30
+PREVIEW_BUCKETS, PREVIEW_WIDTHS = 6, 1024  # choosing among more widths would be slow
 
 
 @dataclass
@@ -164,10 +168,25 @@ class SequencePacking(Workload):
         return [
             f"{len(lengths.totals)} sequences of {lengths.totals.min()} to {lengths.totals.max()} "
             f"tokens, {lengths.totals.sum()} in all",
+            self._describe_padding(lengths),
             f"memory per device on mesh [{fsdp},{tp}]: {sum(state.values()) / GIB:.3g} GiB "
             f"({parts})",
             f"and activations: about {row / tp / GIB:.3g} GiB for each padded row at once",
         ]
+
+    def _describe_padding(self, lengths: Lengths) -> str:
+        """What each layout wastes, which needs no device to tell."""
+        totals = lengths.totals
+        step = 1 + int(totals.max()) // PREVIEW_WIDTHS
+        widths = np.array(choose_widths(-(-totals // step) * step, PREVIEW_BUCKETS))
+        packs = pack_lengths(totals.tolist(), self.pack_tokens)
+        positions = {
+            "padded rows": len(totals) * (self.prompt_limit + self.response_limit),
+            f"{len(widths)} buckets": widths[np.searchsorted(widths, totals)].sum(),
+            f"{len(packs)} packs": len(packs) * max(totals[pack].sum() for pack in packs),
+        }
+        shares = (f"{totals.sum() / count:.0%} of {name}" for name, count in positions.items())
+        return f"real tokens: about {', '.join(shares)}"
 
     def solve(self, point: Point, device: Device) -> Solution:
         from bench.workloads.sequence_packing.problem import solve

@@ -155,9 +155,14 @@ def _values(table: Table, index: int, limit: int, limit_key: str) -> NDArray[np.
         value = _number(text, line)
         if value < 1:
             raise BadLine(line, f"{text} is {'negative' if value else 'no tokens'}")
-        if value > limit:
-            raise BadLine(line, f"{text[:40]} is beyond workload.{limit_key}={limit}; raise that")
         values.append(value)
+    if (longest := max(values)) > limit:
+        line, cells = next(row for row, n in zip(table.rows, values, strict=True) if n > limit)
+        raise BadLine(
+            line,
+            f"{_cell(cells, index)[:40]} is beyond workload.{limit_key}={limit}; "
+            f"raise that to the longest, {longest:.15g}",
+        )
     return np.array(values, np.int64)
 
 

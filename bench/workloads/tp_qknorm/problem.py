@@ -113,6 +113,6 @@ class QkNormProblem:
         normed = self._shard(exact) * torch.rsqrt(exact.square().mean(1, True) + self._sizes.eps)
         expected = normed * self._shard(weight).float()
         plain = normed.to(whole.dtype) * self._shard(weight)  # as transformers' RMSNorm rounds
-        errors = partial(named_errors, name, reference=expected, device=self._sizes.device)
-        bounds = {key: error_bound(error, self._floor) for key, error in errors(plain).items()}
-        return deviations(name, found, expected.shape, errors, bounds)
+        errors = named_errors(name, plain, expected, self._sizes.device)
+        bounds = {key: error_bound(error, self._floor) for key, error in errors.items()}
+        return deviations(name, found, expected, self._sizes.device, bounds)
