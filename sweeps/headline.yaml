@@ -2,8 +2,16 @@ description: The headline case of each workload, on one device
 parts:
   - set: {workload: grpo_loss, model: qwen3_4b}
     grid: {seq_len: [4k, 8k]}
-  - set: {measure.samples: 6, measure.warmup: 1, only: [hf_static, flash_attn_graph, graph]}
-    grid: {workload: [rollout, generation]}
+  - set:
+      workload: rollout
+      only: [hf_static, flash_attn_graph, graph]
+      measure.samples: 6
+      measure.warmup: 1
+  - set:
+      workload: generation
+      only: [hf, flash_attn_graph, graph]
+      measure.samples: 8
+      measure.warmup: 1
   - set: {workload: tp_qknorm}
     grid: {batch_size: [1, 64, 1024, 16384]}
   - set:

@@ -68,12 +68,15 @@ def plan_points(
 
 
 def label_points(points: Sequence[Point]) -> list[str]:
-    """The workload and the model, then the keys that tell these points apart."""
-    keys = distinguishing_keys(as_asked(point.identity()) for point in points)
+    """The workload and the model, then the keys that tell that workload's points apart."""
+    keys = {
+        name: distinguishing_keys(as_asked(p.identity()) for p in points if p.workload.name == name)
+        for name in {point.workload.name for point in points}
+    }
     return [
         " ".join(
             [identity["workload"], identity["model"]]
-            + [f"{key}={as_typed(identity[key])}" for key in keys if key in identity]
+            + [f"{k}={as_typed(identity[k])}" for k in keys[identity["workload"]] if k in identity]
         )
         for identity in (as_asked(point.identity()) for point in points)
     ]

@@ -28,7 +28,10 @@ def summarise(
         statuses.update(outcome.status for outcome in outcomes)
         if failing := [outcome for outcome in outcomes if outcome.status in FAILURES]:
             failed |= any(not outcome.known_issue for outcome in failing)
-            names = ", ".join(f"{outcome.name} ({outcome.status})" for outcome in failing)
+            names = ", ".join(
+                f"{outcome.name} ({outcome.status}{', a known issue' * bool(outcome.known_issue)})"
+                for outcome in failing
+            )
             failures.append(f"Failed: {names}. Log: {short_path(file.with_name(LOG_FILE))}")
 
     say("")

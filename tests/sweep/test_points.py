@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.run.compose import compose_config, composing, to_point
-from bench.run.plan import plan_points
+from bench.run.plan import label_points, plan_points
 from bench.sweep.file import named_sweeps
 
 EXAMPLE = """\
@@ -130,6 +130,16 @@ def test_the_shipped_sweeps():
         "generation_opt_family": 8, "tp_qknorm_tokens": 15,
         "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13,
     }  # fmt: skip
+
+
+def test_a_label_has_only_what_tells_its_workloads_points_apart():
+    plan = plan_points(["sweep=headline"], False)
+    assert label_points([planned.point for planned in plan])[1:5] == [
+        "grpo_loss qwen3_4b seq_len=8192",
+        "rollout qwen2_5_1_5b",
+        "generation opt_6_7b",
+        "tp_qknorm minimax_m2 batch_size=1",
+    ]
 
 
 def test_quick_planning_agrees_with_hydra():
