@@ -128,7 +128,7 @@ def test_the_shipped_sweeps():
         "grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1,
         "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
         "generation_opt_family": 8, "tp_qknorm_tokens": 15,
-        "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13,
+        "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13, "headline": 9,
     }  # fmt: skip
 
 
