@@ -1,10 +1,12 @@
 """Small transformers models of each architecture, and what transformers makes of them."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from bench.workloads.decoding.model import randomise
 
+WORDS = [f"w{number}" for number in range(200)]
 COMMON = {
     "vocab_size": 200,
     "hidden_size": 48,
@@ -45,6 +47,14 @@ def make_model(name="qwen2", device="cpu", dtype=torch.float32, **fields):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | own | fields))
     randomise(model, seed=0)
     return model.to(device, dtype).eval()
+
+
+def save_checkpoint(folder):
+    make_model("llama").save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "w9 {{ messages[0].content }} w8"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
 
 
 def left_padded(lengths, device="cpu", seed=0):

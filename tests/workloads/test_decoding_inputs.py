@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
 from bench.core.errors import InputError
 from bench.core.shape import Shape
@@ -15,10 +14,9 @@ from bench.run.plan import plan_points
 from bench.workloads.decoding.calls import DecodingCalls
 from bench.workloads.decoding.model import transformers_config
 from bench.workloads.decoding.text import open_corpus
-from tests.language_models import logits_alone, make_model
+from tests.language_models import WORDS, logits_alone, make_model, save_checkpoint
 from tests.planted import only
 
-WORDS = [f"w{number}" for number in range(200)]
 GENERATION = ["workload=generation", "seq_len=3", "batch_size=2", "dtype=fp32"]
 # As their makers publish them.
 PARAMETERS = {
@@ -44,12 +42,7 @@ def point_of(*overrides):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    folder = tmp_path / "checkpoint"
-    make_model("llama").save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "w9 {{ messages[0].content }} w8"
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    save_checkpoint(folder := tmp_path / "checkpoint")
     return folder
 
 
