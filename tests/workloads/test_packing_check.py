@@ -101,7 +101,7 @@ def test_one_small_tensor(problem, step):
 
 def test_nan(problem, step):
     spoilt = with_gradients(step, lambda gradients: jax.tree.map(lambda g: g * jnp.nan, gradients))
-    assert "gradient is NaN" in verdict(problem, spoilt)
+    assert "gradient has NaN or infinity" in verdict(problem, spoilt)
 
 
 def test_a_reference_pass_that_scores_the_policy(problem, step, monkeypatch):
