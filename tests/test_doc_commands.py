@@ -53,9 +53,10 @@ def shrunk(words, point):
     return [*kept, *small, *["model=tiny"] * (point.model.id is None)]
 
 
-def test_the_examples_run(launch, tmp_path, monkeypatch):
+def test_the_examples_run(launch, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_checkpoint("checkpoint")
+    capsys.readouterr()  # its progress bar
     Path("my").mkdir()
     Path("my/night.yaml").write_text(example_file("docs/sweeps.md", "```yaml"))
     Path("my_loss.py").write_text(example_file("docs/usage.md", "# my_loss.py"))
