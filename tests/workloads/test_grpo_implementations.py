@@ -1,6 +1,7 @@
 """Every entry of the workload, with its real library, on the cases that have broken others."""
 
 from dataclasses import replace
+from functools import cache
 from unittest.mock import MagicMock
 
 import pytest
@@ -27,11 +28,16 @@ CASES = {
 }
 
 
-def loss_of(name, objective, drop_masked):
+@cache  # planning takes longer than a case
+def entry_of(name):
     (entry,) = plan_points(["model=tiny", f"only={name}"], multirun=False)[0].entries
     if "chunked" in name:
         entry.config["chunk"] = 128
-    contender = Contender(entry)
+    return entry
+
+
+def loss_of(name, objective, drop_masked):
+    contender = Contender(entry_of(name))
 
     def loss(given):
         batch = Batch(**given, drop_masked=drop_masked)
