@@ -23,7 +23,7 @@ COMMANDS = {"aggregate": aggregate, "calibrate": calibrate, "compare": compare}
 
 # Later overrides win. Many commands shrink to the same point, and `resume` then runs it once.
 SMALL = "resume=true measure=quick measure.samples=1 measure.warmup=0 measure.replicates=1"
-ONE_NODE = "hydra/launcher=basic hardware.devices=null hardware.nnodes=1 hardware.rdzv_endpoint=null"
+ONE_NODE = "hardware.devices=null hardware.nnodes=1 hardware.rdzv_endpoint=null"
 SMALL_CASES = {
     "grpo_loss": "hardware=cpu seq_len=4k batch_size=1 workload.implementations.liger.compiled=no",
     "rollout": "hardware=cpu only=graph workload.new_tokens=2",
@@ -43,7 +43,7 @@ def example_file(page, pattern):
 
 
 def shrunk(words, point):
-    small = [*SMALL.split(), *ONE_NODE.split(), *SMALL_CASES[point.workload.name].split()]
+    small = f"{SMALL} {ONE_NODE} hydra/launcher=basic {SMALL_CASES[point.workload.name]}".split()
     if point.workload.name == "grpo_loss":
         named = re.search(r"(?:implementations\.|only=)(\w+)", " ".join(words))
         small.append(f"only={named[1] if named else '[fused,liger]'}")
