@@ -8,15 +8,16 @@ import pytest
 
 from bench import aggregate, calibrate, compare
 from bench.run.plan import plan_points
+from tests.doc_examples import example_file
 from tests.language_models import save_checkpoint
 
-PAGES = {path: path.read_text() for path in [Path("README.md"), *sorted(Path("docs").glob("*.md"))]}
+PAGES = [path.read_text() for path in [Path("README.md"), *sorted(Path("docs").glob("*.md"))]]
 LINES = [
     line.partition("  #")[0]
-    for text in PAGES.values()
+    for text in PAGES
     for block in re.findall(r"```sh\n(.*?)```", text, re.S)
     for line in re.sub(r"\\\n|\n +(?=\[)", " ", block).splitlines()
-] + [line for text in PAGES.values() for line in re.findall(r"`(python launch.py [^`]+)`", text)]
+] + [line for text in PAGES for line in re.findall(r"`(python launch.py [^`]+)`", text)]
 SYNOPSES = [line for line in LINES if " [-" in line]
 EXAMPLES = [line for line in dict.fromkeys(LINES) if line not in SYNOPSES]
 COMMANDS = {"aggregate": aggregate, "calibrate": calibrate, "compare": compare}
@@ -38,10 +39,6 @@ def examples_of(program):
     return [shlex.split(line.partition(program)[2]) for line in EXAMPLES if program in line]
 
 
-def example_file(page, pattern):
-    return re.search(pattern + r"\n(.*?)```", PAGES[Path(page)], re.S)[1]
-
-
 def shrunk(words, point):
     small = f"{SMALL} {ONE_NODE} hydra/launcher=basic {SMALL_CASES[point.workload.name]}".split()
     if point.workload.name == "grpo_loss":
@@ -58,8 +55,8 @@ def test_the_examples_run(launch, tmp_path, monkeypatch, capsys):
     save_checkpoint("checkpoint")
     capsys.readouterr()  # its progress bar
     Path("my").mkdir()
-    Path("my/night.yaml").write_text(example_file("docs/sweeps.md", "```yaml"))
-    Path("my_loss.py").write_text(example_file("docs/usage.md", "# my_loss.py"))
+    Path("my/night.yaml").write_text(example_file("sweeps.md", "```yaml"))
+    Path("my_loss.py").write_text(example_file("usage.md", "# my_loss.py"))
     Path("my_lengths.csv").write_text("completion_tokens\n3\n9\n")
 
     measured = set()

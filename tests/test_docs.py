@@ -5,6 +5,7 @@ import pytest
 
 from bench.report.display import FLAG_MEANINGS
 from bench.run.plan import plan_points
+from tests.doc_examples import example_file
 
 
 def write_example(page, folder):
@@ -18,7 +19,7 @@ def write_example(page, folder):
 
 def test_the_example_of_an_own_loss_runs(launch, tmp_path, monkeypatch):
     page = Path("docs/usage.md").read_text()
-    (tmp_path / "my_loss.py").write_text(re.search(r"# my_loss.py\n(.*?)```", page, re.S)[1])
+    (tmp_path / "my_loss.py").write_text(example_file("usage.md", "# my_loss.py"))
     override = re.search(r"'(\+workload.implementations.mine=.*)'", page)[1]
     monkeypatch.chdir(tmp_path)
     run = launch(override, "only=[eager,mine]", "measure.samples=2")
@@ -58,13 +59,12 @@ def test_the_example_of_a_distributed_workload_runs_and_catches_a_fault(
 
 def test_the_example_of_a_sweep_file_makes_its_points(tmp_path):
     file = tmp_path / "example.yaml"
-    file.write_text(re.search(r"```yaml\n(.*?)```", Path("docs/sweeps.md").read_text(), re.S)[1])
+    file.write_text(example_file("sweeps.md", "```yaml"))
     assert len(plan_points([f"sweep={file}"], multirun=False)) == 10
 
 
 def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
-    page = Path("docs/decoding.md").read_text()
-    (tmp_path / "my_decoder.py").write_text(re.search(r"# my_decoder.py\n(.*?)```", page, re.S)[1])
+    (tmp_path / "my_decoder.py").write_text(example_file("decoding.md", "# my_decoder.py"))
     monkeypatch.chdir(tmp_path)
     entry = "+workload.implementations.mine={_target_:my_decoder.Greedy}"
     run = launch("workload=generation", "workload.ragged=true", entry, "only=mine")
