@@ -76,6 +76,7 @@ def test_known_issue_shows_and_exits_zero(launch):
     run = launch(fault, only("bad"))
     assert (run.code, run["bad"]["status"]) == (0, "wrong")
     assert "known issue: it is reported" in run.out
+    assert "Failed: bad (wrong, a known issue)." in run.out
 
 
 def test_those_that_fit_only_alone_are_timed_apart(launch):
