@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,11 +13,10 @@ from bench.backends.energy import energy_meter
 from bench.backends.nvidia import NvmlMonitor, driver_version
 from bench.backends.torch.common import TorchBackend, framework_versions
 from bench.backends.torch.ranks import company
+from bench.backends.torch.replay import Overhead, Replay, capture
 from bench.core.backend import Device, EnergyMeter, Sample
 from bench.core.phases import record_moments
 from bench.core.result import SHARED_DEVICE
-
-HEAD_START_CYCLES = 1_000_000  # the GPU idles while the host queues a replay and its events
 
 
 class CudaBackend(TorchBackend):
@@ -51,11 +50,11 @@ class CudaBackend(TorchBackend):
         return super().time(call)
 
     def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread uses CUDA meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs = call()
-        return Replay(self, graph, outputs)
+        return Replay(*capture(call), self._replay_overhead, self.line_up)
+
+    @cached_property
+    def _replay_overhead(self) -> Overhead:
+        return Overhead.measure()
 
     def mark(self) -> torch.Event:
         event = torch.Event(self.torch_device, enable_timing=True)  # lighter than torch.cuda's
@@ -109,29 +108,6 @@ class CudaBackend(TorchBackend):
     def monitor(self) -> NvmlMonitor:
         flags = [SHARED_DEVICE] * company.shares_gpus
         return NvmlMonitor(self._uuid, own_processes=1 + len(company.neighbours), flags=flags)
-
-
-@dataclass(frozen=True)
-class Replay:
-    backend: CudaBackend
-    graph: torch.cuda.CUDAGraph
-    outputs: Any
-
-    def __call__(self) -> tuple[Sample, Any]:
-        backend = self.backend
-        backend.synchronize()
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        backend.line_up()
-        start = backend.mark()
-        self.graph.replay()
-        end = backend.mark()
-        backend.synchronize()
-        return Sample(backend.elapsed_ms(start, end), {}), self.outputs
-
-    def repeat(self, times: int) -> None:
-        for _ in range(times):
-            self.graph.replay()
-        self.backend.synchronize()
 
 
 def _load_cublas(device: int) -> None:
