@@ -44,6 +44,8 @@ def test_bad_input(arguments, message):
     ("kernel_ms", "ours", "peer", "verdict"),
     [
         (0.005, 1.08, 1.09, "met"),
+        (0.005, 1.03, 1.02, "tied"),
+        (0.005, 1.04, 1.02, "not closest"),
         (0.005, 1.12, 2.0, "missed"),
         (0.15, 0.97, 1.1, "missed"),
         (0.15, 1.01, 0.995, "not closest"),
@@ -55,7 +57,7 @@ def test_a_timer_that_errs_is_reported(tmp_path, kernel_ms, ours, peer, verdict)
     row = outcome("chain", ours * kernel_ms, kernel_ms=seen.ms, top_kernels=[seen], metrics=peers)
     write_result(tmp_path, row, **{"workload.graph": True, "workload.repeats": 8})
     section = calibration.timers(load_report([tmp_path], pytest.fail))
-    assert (section.columns["target"], section.is_met) == ([verdict], verdict == "met")
+    assert (section.columns["target"], section.is_met) == ([verdict], verdict in ("met", "tied"))
 
 
 @pytest.mark.parametrize(("bias", "noise", "are_met"), [(1.0, 0.004, True), (1.02, 0.2, False)])

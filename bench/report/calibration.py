@@ -17,6 +17,7 @@ TWINS = ("twin_a", "twin_b")
 TWIN_TOLERANCE = 0.01
 LONG_KERNEL_MS = 0.14  # about 150 µs, as the GPU's clock decides
 TOLERANCES = {"short": 0.1, "long": 0.02}
+EVENT_RESOLUTION_MS = 0.0005  # as CUDA documents cudaEventElapsedTime
 PEERS = {
     "do_bench_ms": "do_bench",
     "do_bench_cudagraph_ms": "do_bench cudagraph",
@@ -52,16 +53,17 @@ def timers(report: Report) -> Section:
         ],
         "CUPTI µs": [figure(1e3 * row["kernel_ms"]) for row in rows],
         **{
-            name: [f"{_error(row, column):+.1%}" for row in rows]
+            name: [f"{_error(row, column):+.2%}" for row in rows]
             for column, name in {"median_ms": "ours", **PEERS}.items()
         },
         "target": verdicts,
     }
     conclusion = (
         f"Target, for graphs: within {TOLERANCES['short']:.0%}, within {TOLERANCES['long']:.0%} "
-        "from 150 µs, and at least as close as each other timer."
+        "from 150 µs, and at least as close as each other timer. A tie is behind by less than "
+        f"the events' resolution, {1e3 * EVENT_RESOLUTION_MS:g} µs in a sample."
     )
-    is_met = len(rows) == len(report.rows) and set(verdicts) <= {"met", ""}
+    is_met = len(rows) == len(report.rows) and set(verdicts) <= {"met", "tied", ""}
     return Section("Timers against CUPTI's kernel times", columns, conclusion, is_met)
 
 
@@ -134,4 +136,7 @@ def _timer_verdict(row: Row) -> str:
     ours = abs(_error(row, "median_ms"))
     if ours > TOLERANCES["long" if row["kernel_ms"] >= LONG_KERNEL_MS else "short"]:
         return "missed"
-    return "met" if all(ours <= abs(_error(row, peer)) for peer in PEERS) else "not closest"
+    behind_ms = (ours - min(abs(_error(row, peer)) for peer in PEERS)) * row["kernel_ms"]
+    if behind_ms <= 0:
+        return "met"
+    return "tied" if behind_ms * row["workload.repeats"] < EVENT_RESOLUTION_MS else "not closest"

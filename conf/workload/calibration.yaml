@@ -3,7 +3,7 @@ defaults:
   - _self_
   - /model: tiny                # none of it is used
 
-seq_len: 1600                   # additions in the kernel's chain, of about 2 ns each
+seq_len: 1600                   # additions in the kernel's chain, of 3.5 ns each on an H100
 seed: 0
 
 workload:
