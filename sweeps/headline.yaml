@@ -1,7 +1,10 @@
 description: The headline case of each workload, on one device
 parts:
-  - set: {workload: grpo_loss, model: qwen3_4b}
-    grid: {seq_len: [4k, 8k]}
+  - set:
+      workload: grpo_loss
+      model: qwen3_4b
+      only: [eager, compiled, trl_chunked, chunked_compiled_step, liger, liger_triton, liger_scaled_ce, cce, fused]
+    grid: {seq_len: [4k, 8k, 32k]}
   - set:
       workload: rollout
       only: [hf_static, flash_attn_graph, graph]

@@ -63,7 +63,7 @@ workload:
       _target_: bench.workloads.grpo_loss.implementations.liger.ScaledCrossEntropy
       accumulate_fp32: false
       requires: [liger-kernel>=0.8.7, transformers>=5]
-      enabled: false            # its GPU kernels have not run here
+      enabled: false            # on Hopper it needs liger-kernel[cutedsl]
     cce:
       _target_: bench.workloads.grpo_loss.implementations.cce.loss
       _partial_: true

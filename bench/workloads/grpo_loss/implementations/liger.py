@@ -1,5 +1,6 @@
 """Liger's two GRPO losses, which can drop only whole columns of [B, T], and its log-probs."""
 
+import os
 from importlib.util import find_spec
 
 import torch
@@ -76,6 +77,8 @@ class ScaledCrossEntropy:
     def __init__(self, accumulate_fp32: bool) -> None:
         from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction  # from 0.8.2
 
+        # Its check of the token ids waits for the GPU.
+        os.environ.setdefault("LIGER_SCALED_CE_SM90_VALIDATE_TARGETS", "0")
         self._losses = LigerFusedLinearScaledCrossEntropyFunction.apply
         self._accumulator = torch.float32 if accumulate_fp32 else None
 
