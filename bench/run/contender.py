@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def import_target(entry: Entry) -> None:
 
 class Contender:
     def __init__(self, entry: Entry) -> None:
-        self.function: Callable[..., Any] = instantiate(as_literal(entry.config), _convert_="all")
+        built = instantiate(as_literal(entry.config), _convert_="all")
+        self.function: Callable[..., Any] = _as_plain_partial(built)
         if not callable(self.function):
             raise TypeError(f"its _target_ made a {type(self.function).__name__}, not a callable")
         self.replay: Callable[[], tuple[Sample, Any]] | None = None
@@ -41,6 +43,16 @@ class Contender:
         """Runs `setup`, `reset` or `close`, where the implementation has it."""
         if method := getattr(self.function, name, None):
             method(*arguments)
+
+
+def _as_plain_partial(built: Any) -> Any:
+    """Hydra vets its partials' targets again at every call, for 0.1 ms that would be timed."""
+    if not isinstance(built, partial):
+        return built
+    keywords = {name: _as_plain_partial(value) for name, value in built.keywords.items()}
+    plain = partial(built.func, *map(_as_plain_partial, built.args), **keywords)
+    vars(plain).update(vars(built))  # a factory may have given it `setup`
+    return plain
 
 
 def limiting_memory(backend: Backend, hardware: HardwareConfig) -> AbstractContextManager[None]:
