@@ -20,6 +20,7 @@ LINES = [
 ] + [line for text in PAGES for line in re.findall(r"`(python launch.py [^`]+)`", text)]
 SYNOPSES = [line for line in LINES if " [-" in line]
 EXAMPLES = [line for line in dict.fromkeys(LINES) if line not in SYNOPSES]
+STORED = Path("examples").resolve()
 COMMANDS = {"aggregate": aggregate, "calibrate": calibrate, "compare": compare}
 
 # Later overrides win. Many commands shrink to the same point, and `resume` then runs it once.
@@ -54,6 +55,7 @@ def test_the_examples_run(launch, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_checkpoint("checkpoint")
     capsys.readouterr()  # its progress bar
+    Path("examples").symlink_to(STORED)
     Path("my").mkdir()
     Path("my/night.yaml").write_text(example_file("sweeps.md", "```yaml"))
     Path("my_loss.py").write_text(example_file("usage.md", "# my_loss.py"))
