@@ -79,9 +79,10 @@ def test_the_examples_run(launch, tmp_path, monkeypatch, capsys):
     assert all(name in Path("report.html").read_text() for name in SMALL_CASES)
     assert any(Path("plots").glob("*.svg"))
 
-    for words in examples_of("python -m bench.calibrate"):
-        calibrate.main([*words, "hardware=cpu", "measure.samples=2", "--runs", "2"])
-        assert len(list(Path("calibration").rglob("result.json"))) == 2
+    for index, words in enumerate(examples_of("python -m bench.calibrate")):
+        small = f"model=tiny hardware=cpu measure.samples=2 --runs 2 --output-dir noise{index}"
+        calibrate.main([*words, *small.split()])
+        assert len(list(Path(f"noise{index}").rglob("result.json"))) == 2
 
 
 @pytest.mark.parametrize("name", COMMANDS)
