@@ -34,6 +34,9 @@ class TorchBackend(ABC):
     def __init__(self) -> None:
         # Past its default of 8 shapes a function would stop being compiled.
         torch._dynamo.config.recompile_limit = 256
+        # After a fork, PyTorch rebuilds a thread pool at its first use, without a lock. Threads
+        # that get there together, as transformers' loaders do, fail with "Invalid thread pool".
+        torch.set_num_threads(torch.get_num_threads())
 
     @abstractmethod
     def mark(self) -> Any:
