@@ -26,7 +26,8 @@ test: install chromium
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	@# Sorted by their count of tests, the files with one long test would come last, and run alone.
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Debian's packages. The tests start daemons of their own, on loopback.
 /usr/sbin/slurmctld:
