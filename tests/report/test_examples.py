@@ -44,3 +44,25 @@ def test_the_readme_quotes_the_stored_figures(rows):
         row = row_at(rows, implementation=name, seq_len=8192)
         figures = [row[column] for column in ("median_ms", "extra_memory_gib", "gemm_ratio")]
         assert cells == " | ".join(f"{figure:.2f}" for figure in figures)
+
+
+@pytest.mark.parametrize(
+    ("case", "column", "point"),
+    [
+        ("Qwen2.5-1.5B", "decode_step_ms", {"workload": "rollout"}),
+        ("OPT-6.7B", "decode_step_ms", {"workload": "generation"}),
+        ("64 tokens", "median_ms", {"workload": "tp_qknorm", "batch_size": 64}),
+        ("128 sequences", "median_ms", {"workload": "sequence_packing"}),
+    ],
+)
+def test_the_readme_quotes_ours_and_the_fastest_peer(rows, case, column, point):
+    cells = r".*\| ([\d.]+) (ms|µs) \| ([\d.]+) \(`(\w+)`\) \|"
+    found = re.search(re.escape(case) + cells, Path("README.md").read_text())
+    ours, unit, theirs, peer = found.groups()
+    timed = [row for row in rows if point.items() <= row.items() and row["status"] == "ok"]
+    first, second, *_ = sorted(timed, key=lambda row: row[column])
+    assert first["implementation"] in ("graph", "fused", "packed")
+    assert second["implementation"] == peer
+    for quoted, row in ((ours, first), (theirs, second)):
+        digits = len(quoted.partition(".")[2])
+        assert quoted == f"{row[column] * (1000 if unit == 'µs' else 1):.{digits}f}"
