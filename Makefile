@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One at a time, under make --jobs.
 APT := flock Makefile $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
+TEST_ENV := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/startup
 export CHROMIUM ?= $(firstword $(shell which chromium chromium-browser google-chrome) chromium)
 
 .PHONY: install chromium run test test-slurm
@@ -26,8 +27,7 @@ test: install chromium
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	@# Sorted by their count of tests, the files with one long test would come last, and run alone.
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(TEST_ENV) $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Debian's packages. The tests start daemons of their own, on loopback.
 /usr/sbin/slurmctld:
