@@ -34,9 +34,9 @@ class Launch:
     ) -> None:
         """Raises InputError if the output folder cannot be used. Needs `composing()`."""
         self._plan, self._argv, self._config_dir = plan, argv, config_dir
-        self._multirun = multirun or len(plan) > 1
         self._output_dir = store.require_writable(plan[0].point.output_dir)
         self._folder = store.name_launch_folder(self._output_dir)
+        self._config = master_config(plan[0].overrides, self._folder, multirun or len(plan) > 1)
         self._provenance = launch_provenance(argv)
         self._agenda = Agenda()
         self._unfinished: list[str] = []  # of Slurm's jobs
@@ -44,10 +44,10 @@ class Launch:
     def run(self) -> int:
         """Returns the exit code. Raises InputError if the hardware cannot be used."""
         try:
-            if uses_slurm(self._plan[0].overrides):
+            if uses_slurm(self._config):
                 self._run_on_slurm()
             else:
-                with job_environment(self._plan[0].overrides):
+                with job_environment(self._config):
                     self._run_here()
         except KeyboardInterrupt as stop:
             return self._stop("Interrupted; the finished rows are saved.", exit_code_of(stop))
@@ -77,13 +77,12 @@ class Launch:
         self._folder.mkdir()
         progress = Progress(agenda.estimate_s, agenda.runs, len(gpus))
         runner = Runner(self._folder, self._provenance, progress)
-        config = master_config(self._plan[0].overrides, self._folder, self._multirun)
         with (
-            calling_back(config) as callbacks,
+            calling_back(self._config) as callbacks,
             progress.showing(),
             open_lanes(gpus, nodes) as lanes,
         ):
-            jobs = LocalJobs(config, callbacks)
+            jobs = LocalJobs(self._config, callbacks)
             for assignment in agenda.assignments:
                 work = partial(lanes.run, partial(runner.run, assignment))
                 jobs.run(assignment.number, assignment.planned.overrides, work)

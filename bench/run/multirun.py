@@ -23,8 +23,8 @@ from bench.sweep.setting import is_for_hydra
 JobFunction = Callable[[DictConfig], None]
 
 
-def uses_slurm(overrides: Sequence[str]) -> bool:
-    target: str = compose_config(overrides, with_hydra=True).hydra.launcher._target_
+def uses_slurm(config: DictConfig) -> bool:
+    target: str = config.hydra.launcher._target_
     return target.endswith(".SlurmLauncher")
 
 
@@ -37,9 +37,9 @@ def master_config(overrides: Sequence[str], folder: Path, multirun: bool = True)
     return config
 
 
-def job_environment(overrides: Sequence[str]) -> AbstractContextManager[None]:
+def job_environment(config: DictConfig) -> AbstractContextManager[None]:
     """Hydra's `job.env_set`, for what starts before the first job: imports read it too."""
-    settings = compose_config(overrides, with_hydra=True).hydra.job.env_set
+    settings = config.hydra.job.env_set
     known = {}
     for name in settings:
         with suppress(InterpolationResolutionError):  # such as the job's number
