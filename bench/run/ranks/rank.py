@@ -4,6 +4,7 @@ The keeper outlives its rank, so that it can say how the rank ended, and so that
 end the others before the launcher knows which was first.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -99,6 +100,7 @@ def _serve(launcher: Connection, probes: Connection) -> None:
     except Exception as error:
         team.report(Status.ERROR, str(error) if isinstance(error, InputError) else describe(error))
         raise
+    gc.freeze()  # or each collection between rows walks all that was imported
     threading.Thread(target=_answer, args=(probes, backend.count_progress), daemon=True).start()
     while True:
         log_to(reachable(launcher.recv()))
