@@ -13,6 +13,25 @@ class Route(NamedTuple):
     tolerance: float
 
 
+@pytest.fixture
+def quick_interpreter(monkeypatch):
+    """Triton patches its language again for each call inside a kernel, for a third of the time."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture(params=["torch", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 def route(request, monkeypatch):
     """Each way that the kernel runs."""
@@ -21,6 +40,7 @@ def route(request, monkeypatch):
     if request.param == "interpreted":
         if torch.cuda.is_available():
             pytest.skip("Triton compiles here")
+        request.getfixturevalue("quick_interpreter")
         module = pytest.importorskip("bench.kernels.grpo.triton_workspace")
         tiling = module.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
         monkeypatch.setattr(module, "tiling_for", lambda device: tiling)
@@ -35,6 +55,7 @@ def decoder_device(request, monkeypatch):
     if request.param == "interpreted":
         if torch.cuda.is_available():
             pytest.skip("Triton compiles here")
+        request.getfixturevalue("quick_interpreter")
         ops = pytest.importorskip("bench.kernels.decode.triton_ops")
         monkeypatch.setattr(decoder, "select_ops", lambda device: ops)
     return "cuda" if request.param == "gpu" else "cpu"

@@ -29,7 +29,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
         pytest.param("bfloat16", marks=pytest.mark.gpu),
     ],  # NumPy lacks it
 )
-def noise(request):
+def noise(request, quick_interpreter):
     torch.manual_seed(0)
     return lambda *shape: torch.randn(shape, device=DEVICE).to(getattr(torch, request.param))
 
