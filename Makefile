@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One at a time, under make --jobs.
 APT := flock Makefile $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
-TEST_ENV := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/startup
+TEST_ENV := OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup"
 export CHROMIUM ?= $(firstword $(shell which chromium chromium-browser google-chrome) chromium)
 
 .PHONY: install chromium run test test-slurm
