@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from bench.backends.torch.common import DTYPES
-from bench.kernels import processors, triton_overlap
-from bench.kernels.decode import triton_ops
-from bench.kernels.decode.forward import Forward
-from bench.kernels.decode.sampling import Sampling
-from bench.kernels.decode.state import State
-from bench.kernels.decode.weights import read_weights
-from bench.kernels.qknorm.exchange import Exchange
-from bench.kernels.qknorm.triton_norm import normalise
+from rlsweep.kernels import processors, triton_overlap
+from rlsweep.kernels.decode import triton_ops
+from rlsweep.kernels.decode.forward import Forward
+from rlsweep.kernels.decode.sampling import Sampling
+from rlsweep.kernels.decode.state import State
+from rlsweep.kernels.decode.weights import read_weights
+from rlsweep.kernels.qknorm.exchange import Exchange
+from rlsweep.kernels.qknorm.triton_norm import normalise
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
 

@@ -3,8 +3,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from bench.kernels.decode import decoder
-from bench.kernels.grpo import head, loss
+from rlsweep.kernels.decode import decoder
+from rlsweep.kernels.grpo import head, loss
 
 
 class Route(NamedTuple):
@@ -41,7 +41,7 @@ def route(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("Triton compiles here")
         request.getfixturevalue("quick_interpreter")
-        module = pytest.importorskip("bench.kernels.grpo.triton_workspace")
+        module = pytest.importorskip("rlsweep.kernels.grpo.triton_workspace")
         tiling = module.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
         monkeypatch.setattr(module, "tiling_for", lambda device: tiling)
         for user in (head, loss):
@@ -56,6 +56,6 @@ def decoder_device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("Triton compiles here")
         request.getfixturevalue("quick_interpreter")
-        ops = pytest.importorskip("bench.kernels.decode.triton_ops")
+        ops = pytest.importorskip("rlsweep.kernels.decode.triton_ops")
         monkeypatch.setattr(decoder, "select_ops", lambda device: ops)
     return "cuda" if request.param == "gpu" else "cpu"

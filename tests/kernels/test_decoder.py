@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from bench.kernels import GraphDecoder, UnsupportedModel
+from rlsweep import GraphDecoder, UnsupportedModel
 from tests.language_models import ARCHITECTURES, left_padded, logits_alone, make_model
 
 
@@ -23,7 +23,7 @@ def test_rows_of_very_different_lengths_equal_each_alone(decoder_device, name):
 
 
 def test_padding_may_be_anywhere_and_hold_anything(monkeypatch):
-    monkeypatch.setattr("bench.kernels.decode.forward.PREFILL_TOKENS", 12)  # two rows at a time
+    monkeypatch.setattr("rlsweep.kernels.decode.forward.PREFILL_TOKENS", 12)  # two rows at a time
     model, (prompts, _) = make_model(), left_padded([6] * 3)
     mask = torch.tensor([[1, 1, 1, 0, 0, 0], [1, 0, 1, 1, 0, 1], [0, 1, 1, 1, 1, 1]])
     assert_greedy(GraphDecoder(model), model, prompts.where(mask == 1, -100), mask)

@@ -12,12 +12,12 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from bench.kernels.decode import torch_ops
-from bench.kernels.decode.sampling import Sampling
-from bench.kernels.decode.state import Cache, State
-from bench.kernels.decode.weights import Linear, Norm
+from rlsweep.kernels.decode import torch_ops
+from rlsweep.kernels.decode.sampling import Sampling
+from rlsweep.kernels.decode.state import Cache, State
+from rlsweep.kernels.decode.weights import Linear, Norm
 
-triton_ops = pytest.importorskip("bench.kernels.decode.triton_ops")
+triton_ops = pytest.importorskip("rlsweep.kernels.decode.triton_ops")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -99,7 +99,7 @@ def test_add_norm(noise, centred, parts):
 )
 @pytest.mark.parametrize("small_bytes", [0, 2**30])
 def test_attend(noise, monkeypatch, small_bytes, positions, heads, kv_heads, head_dim, rotated):
-    monkeypatch.setattr("bench.kernels.decode.triton_attention.SMALL_CACHE_BYTES", small_bytes)
+    monkeypatch.setattr("rlsweep.kernels.decode.triton_attention.SMALL_CACHE_BYTES", small_bytes)
     state = blank_state(len(positions), 256)
     state.positions.copy_(torch.tensor(positions))
     norms = None

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from bench.kernels import fused_grpo_loss
+from rlsweep import fused_grpo_loss
 from tests.oracle import assert_close, error, make_inputs, run, true_logps, true_loss, truth
 
 
@@ -145,5 +145,5 @@ def test_counted_token_outside_the_vocabulary(token):
 
 
 def test_imports_without_the_harness():
-    code = "import sys, bench.kernels; print({'hydra', 'omegaconf', 'pandas'} & set(sys.modules))"
+    code = "import sys, rlsweep.kernels; print({'hydra', 'omegaconf', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

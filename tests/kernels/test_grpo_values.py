@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.kernels import fused_grpo_loss
+from rlsweep import fused_grpo_loss
 from tests.oracle import (
     assert_close,
     error,

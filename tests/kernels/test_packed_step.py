@@ -10,9 +10,9 @@ from tunix.rl import algo_core, common
 
 from bench.backends.jax.memory import bytes_per_device
 from bench.backends.jax.mesh import make_mesh
-from bench.kernels import PackedStep, TrainSequence, UnsupportedModel, pack_sequences
-from bench.kernels.packing import attention
-from bench.kernels.packing.placement import shard_rows
+from rlsweep import PackedStep, TrainSequence, UnsupportedModel, pack_sequences
+from rlsweep.kernels.packing import attention
+from rlsweep.kernels.packing.placement import shard_rows
 from bench.workloads.sequence_packing.calls import TrainingCalls, sequences_of
 from bench.workloads.sequence_packing.implementations.tunix_loss import (
     TunixLossStep,

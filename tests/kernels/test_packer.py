@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.kernels import TrainSequence, pack_lengths, pack_sequences
+from rlsweep import TrainSequence, pack_lengths, pack_sequences
 from bench.workloads.sequence_packing.lengths import draw_lengths
 
 SIZES = st.lists(st.tuples(st.integers(1, 20), st.integers(1, 44)), min_size=1, max_size=80)
@@ -85,6 +85,6 @@ def test_what_cannot_be_packed_whole_is_refused(sequence, message):
 
 
 def test_the_packer_imports_no_framework():
-    code = "import sys; from bench.kernels import pack_sequences; print(*sys.modules)"
+    code = "import sys; from rlsweep import pack_sequences; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "torch", "hydra"} & set(modules)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from bench.kernels import FusedQKNorm
-from bench.kernels.qknorm.exchange import Exchange
+from rlsweep import FusedQKNorm
+from rlsweep.kernels.qknorm.exchange import Exchange
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-triton_exchange = pytest.importorskip("bench.kernels.qknorm.triton_exchange")
+triton_exchange = pytest.importorskip("rlsweep.kernels.qknorm.triton_exchange")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EPS = 0.01
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from bench.backends.jax.mesh import make_mesh
 from bench.core.errors import InputError, Unavailable
-from bench.kernels.packing import placement
-from bench.kernels.packing import step as packed_step
+from rlsweep.kernels.packing import placement
+from rlsweep.kernels.packing import step as packed_step
 from bench.workloads.sequence_packing.calls import TrainingCalls
 from bench.workloads.sequence_packing.implementations import tunix_loss
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from bench.backends.jax.compiler import compile_all
-from bench.kernels.packing.packer import round_up
-from bench.kernels.packing.packs import TrainSequence
+from rlsweep.kernels.packing.packer import round_up
+from rlsweep.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.model import Weights, abstract_model
 from bench.workloads.sequence_packing.sketch import Sketch, sketch

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.kernels.packing.packs import TrainSequence
+from rlsweep.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.lengths import Lengths
 
 PAD_ID = 0  # never drawn, since Tunix finds padding by its id

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from bench.core.errors import Unavailable
-from bench.kernels import GraphDecoder, UnsupportedModel
+from rlsweep import GraphDecoder, UnsupportedModel
 from bench.workloads.decoding.interface import Completions, Request
 
 

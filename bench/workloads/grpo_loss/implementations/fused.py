@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from bench.kernels import fused_grpo_loss
+from rlsweep import fused_grpo_loss
 from bench.workloads.grpo_loss.objective import Batch, Objective
 
 

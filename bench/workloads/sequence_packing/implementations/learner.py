@@ -13,7 +13,7 @@ from tunix.rl.agentic.agentic_grpo_learner import GRPOLearner
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from bench.core.errors import Unavailable
-from bench.kernels import TrainSequence
+from rlsweep import TrainSequence
 from bench.workloads.sequence_packing.implementations.deadlock import finishes
 from bench.workloads.sequence_packing.implementations.replay import NumberTokenizer, Replay
 from bench.workloads.sequence_packing.implementations.tunix_loss import grpo_config

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from bench.kernels import PackedStep, StepReport, TrainSequence
+from rlsweep import PackedStep, StepReport, TrainSequence
 from bench.workloads.sequence_packing.interface import Training
 
 

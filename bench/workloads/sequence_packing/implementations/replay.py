@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
-from bench.kernels import TrainSequence
+from rlsweep import TrainSequence
 from bench.workloads.sequence_packing.sequences import PAD_ID
 
 

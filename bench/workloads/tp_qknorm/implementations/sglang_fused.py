@@ -9,7 +9,7 @@ from sglang.kernels.ops.communication.all_reduce import (
 from torch import Tensor
 
 from bench.core.errors import Unavailable
-from bench.kernels.processors import processors
+from rlsweep.kernels.processors import processors
 from bench.workloads.tp_qknorm.implementations.sglang_comm import open_communicator
 from bench.workloads.tp_qknorm.interface import Sizes
 

@@ -1,8 +1,0 @@
-"""The operations of `torch_ops` as Triton kernels."""
-
-from bench.kernels.decode.triton_attention import attend
-from bench.kernels.decode.triton_draw import draw
-from bench.kernels.decode.triton_linear import contract, expand, linear, project
-from bench.kernels.decode.triton_norm import add_norm
-
-__all__ = ["add_norm", "attend", "contract", "draw", "expand", "linear", "project"]

@@ -1,0 +1,8 @@
+"""The operations of `torch_ops` as Triton kernels."""
+
+from rlsweep.kernels.decode.triton_attention import attend
+from rlsweep.kernels.decode.triton_draw import draw
+from rlsweep.kernels.decode.triton_linear import contract, expand, linear, project
+from rlsweep.kernels.decode.triton_norm import add_norm
+
+__all__ = ["add_norm", "attend", "contract", "draw", "expand", "linear", "project"]

@@ -1,0 +1,120 @@
+"""The steps on one chunk of tokens, which PyTorch and Triton each implement.
+
+With z the logits over the temperature and t the target, a chunk holds only
+exps[i, j] = exp(z[i, j] - shift[i]), with zero at j = t. The gradient by the logits is then
+
+    spread[i] * exps[i, j]   away from the target, with spread = -slope / (T * sum of exps)
+    pull[i]                  at the target,        with pull = slope * (1 - p[t]) / T
+
+where slope is d loss / d log-prob. Both factors are one number a row, so they scale the small
+operands of the backward GEMMs and no pass over `exps` is needed.
+
+The shift is the target's logit, raised to the row's maximum where that is more than the headroom
+above it. `positions` index the flattened [B, S] grid.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlsweep.kernels.grpo.objective import Objective
+
+MAX_CHUNK_TOKENS = 2048
+MAX_CHUNK_BYTES = 640 * 2**20
+TILE_TOKENS = 128
+HEADROOM = 40.0  # e^40 leaves bf16 and fp32 room for the sums and for 1 / sum
+
+
+class Inputs(NamedTuple):
+    hidden: Tensor  # [B, S, H]
+    weight: Tensor  # [V, H], contiguous
+    token_ids: Tensor  # [B, S]
+    temperature: float
+    accumulate_fp32: bool
+    chunk_tokens: int | None
+
+
+class Workspace(ABC):
+    def __init__(self, inputs: Inputs, keep_exps: bool) -> None:
+        self.hidden, self.weight, self.token_ids = inputs[:3]
+        self.scale = 1 / inputs.temperature
+        self.vocab_size, self.hidden_size = self.weight.shape
+        affordable = MAX_CHUNK_BYTES // (self.vocab_size * self.weight.element_size())
+        limit = min(MAX_CHUNK_TOKENS, max(1, affordable // TILE_TOKENS) * TILE_TOKENS)
+        # The Triton kernels index a chunk's sums, one a token and tile, in 32 bits.
+        indexable = 2**31 // (blocks(self.vocab_size, TILE_TOKENS) + 16)
+        self.capacity = max(1, min(inputs.chunk_tokens or limit, indexable, self.token_ids.numel()))
+        self.headroom = 0.0 if keep_exps and self.weight.dtype == torch.float16 else HEADROOM
+        self.rows = self.weight.new_empty(self.capacity, self.hidden_size)
+        # Rows start on 128-byte lines, which tile stores and cuBLAS's fast kernels need.
+        width = blocks(self.vocab_size, 64) * 64
+        self.exps = self.weight.new_empty(self.capacity, width) if keep_exps else None
+
+    def split(self, positions: Tensor) -> tuple[Tensor, ...]:
+        """Chunks of near-equal size: a short last one would pay a whole pass over the weight."""
+        if not (tokens := len(positions)):
+            return ()
+        even = blocks(tokens, blocks(tokens, self.capacity))
+        return tuple(positions.split(min(self.capacity, blocks(even, TILE_TOKENS) * TILE_TOKENS)))
+
+    def exps_of(self, rows: int) -> Tensor:
+        assert self.exps is not None
+        return self.exps[:rows, : self.vocab_size]
+
+    @abstractmethod
+    def start(self, mask: Tensor, movers: Tensor | None) -> None:
+        """Begins to list the mask's non-zero places: idle in rows whose `movers` is zero."""
+
+    @abstractmethod
+    def listed(self) -> tuple[Tensor, Tensor]:
+        """The live and the idle positions. The first chunk of the live is already exponentiated."""
+
+    @abstractmethod
+    def exponentiate(self, positions: Tensor) -> None:
+        """Makes this the current chunk: fills `rows`, the sums and, unless it is None, `exps`."""
+
+    @abstractmethod
+    def write_logps(self, positions: Tensor, logps: Tensor) -> None: ...
+
+    @abstractmethod
+    def weigh_rows(
+        self,
+        positions: Tensor,
+        source: Objective | Tensor,
+        logps: Tensor,
+        slopes: Tensor,
+        pulls: Tensor,
+    ) -> None:
+        """Fills the three grids, with slopes from `source`, and multiplies `rows` by spread."""
+
+    @abstractmethod
+    def pack(self) -> None:
+        """Moves the rows whose spread is not zero to the front; the later steps skip the rest."""
+
+    @abstractmethod
+    def rows_in_use(self, positions: Tensor) -> int: ...
+
+    @abstractmethod
+    def mix(self, positions: Tensor) -> None:
+        """Computes exps @ weight."""
+
+    @abstractmethod
+    def write_hidden_rows(self, positions: Tensor, pulls: Tensor, grad_hidden: Tensor) -> None:
+        """grad_hidden[positions] = spread * (exps @ weight) + pull * weight[targets]."""
+
+    @abstractmethod
+    def add_target_rows(self, positions: Tensor, pulls: Tensor, grad_weight: Tensor) -> None:
+        """grad_weight[targets] += pull * hidden[positions], summed in fp32, for any number."""
+
+    def evaluate(self, objective: Objective, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return objective.evaluate(logps)
+
+    @staticmethod
+    @abstractmethod
+    def scale_in_place(tensor: Tensor, factor: Tensor) -> None: ...
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
