@@ -2,8 +2,8 @@
 
 import time
 
-from rlsweep import pack_lengths
 from bench.workloads.sequence_packing.lengths import DISTRIBUTIONS, draw_lengths
+from rlsweep import pack_lengths
 
 if __name__ == "__main__":
     for name in DISTRIBUTIONS:

@@ -60,7 +60,7 @@ class EnergyMeter(Protocol):
 
 
 @runtime_checkable
-class Powered(Protocol):
+class HasEnergyMeter(Protocol):
     """A backend whose devices may count their energy."""
 
     def meter_energy(self) -> EnergyMeter | None: ...
@@ -83,7 +83,7 @@ class Monitor(Protocol):
 
 
 @runtime_checkable
-class Pulsing(Protocol):
+class HasPulse(Protocol):
     """A monitor that times fixed work of its own, to show how fast the machine was just then."""
 
     def pulse_ms(self) -> float | None: ...

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from bench.core.backend import Ceilings, Kernel, MemoryMeter, Monitor, Pulsing, Sample
+from bench.core.backend import Ceilings, HasPulse, Kernel, MemoryMeter, Monitor, Sample
 from bench.core.check import Deviation
 from bench.core.workload import Work
 
@@ -83,7 +83,7 @@ class Outcome:
 
     def record_conditions(self, monitor: Monitor) -> None:
         self.flag(*monitor.flags())
-        self.pulse_ms = monitor.pulse_ms() if isinstance(monitor, Pulsing) else None
+        self.pulse_ms = monitor.pulse_ms() if isinstance(monitor, HasPulse) else None
 
     def record_kernels(self, kernels: list[Kernel]) -> None:
         self.kernel_ms = sum(kernel.ms for kernel in kernels) if kernels else None

@@ -82,14 +82,32 @@ class Solution(Protocol):
 
 
 @runtime_checkable
-class Probing(Protocol):
+class HasVariants(Protocol):
+    """A problem that gives every timed call other inputs, so that no answer can be remembered.
+
+    Both methods run around each warm-up and timed call, outside the timer, and must be cheap.
+    """
+
+    def vary_inputs(self, variant: int) -> None:
+        """Changes the inputs' values in place, and leaves the amount of work as it is.
+
+        Variant 0 brings back the values that `check` and `restore_inputs` know. The harness uses
+        every other number once, and the same one on all ranks.
+        """
+
+    def spot_check(self, outputs: Any) -> dict[str, Deviation]:
+        """Judges the outputs of a timed call on the current variant, or a sample of them."""
+
+
+@runtime_checkable
+class HasProbe(Protocol):
     """A problem whose first check wants more outputs than a timed call makes."""
 
     def prepare_probe(self, implementation: Callable[..., Any]) -> Callable[[], Any]: ...
 
 
 @runtime_checkable
-class Gauged(Protocol):
+class HasYardsticks(Protocol):
     """A problem with bare work to hold its implementations against."""
 
     def yardsticks(self) -> Mapping[str, Callable[[], Any]]:
@@ -97,7 +115,7 @@ class Gauged(Protocol):
 
 
 @runtime_checkable
-class Describing(Protocol):
+class HasMetrics(Protocol):
     """A problem with more to say of outputs that are timed."""
 
     def metrics(self, outputs: Any) -> dict[str, float]:
@@ -105,7 +123,7 @@ class Describing(Protocol):
 
 
 @runtime_checkable
-class Quoting(Protocol):
+class HasTexts(Protocol):
     """A problem whose outputs can be read."""
 
     def texts(self, outputs: Any) -> list[str]:
@@ -119,6 +137,7 @@ class Workload:
     distributed: ClassVar[bool] = False  # it runs as ranks, in the framework's default group
     sharded: ClassVar[bool] = False  # it runs on a mesh of devices
     replayed: ClassVar[bool] = False  # a GPU times its calls as replays of a CUDA graph
+    check_sweep: ClassVar[str | None] = None  # a sweep of hard settings for a user's own entry
 
     _target_: str = MISSING
     name: str = MISSING

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench.core.backend import Backend, Kernel, Powered, Repeating, Sample
-from bench.core.workload import Probing, Problem
+from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample
+from bench.core.workload import HasProbe, Problem
 from bench.run.contender import Contender
 from bench.run.messages import Job, Step
 from bench.run.store import safe_name
@@ -42,8 +42,10 @@ class Caller:
         """With the cache as it is, since flushing takes memory that a meter would count."""
         return self._time(self._prepare(name, activity, probe))
 
-    def sample(self, name: str, activity: str) -> Sample:
-        return self.time(self._prepare(name, activity))
+    def sample(self, name: str, activity: str) -> tuple[Sample, Any]:
+        timed_call = self._prepare(name, activity)
+        self.cool_cache()
+        return self._time(timed_call)
 
     def time(self, timed_call: TimedCall) -> Sample:
         self.cool_cache()
@@ -74,7 +76,7 @@ class Caller:
         # Replays made one at a time would leave the device mostly idle.
         can_fill = not replay or (isinstance(replay, Repeating) and not contender.has("reset"))
         backend = self._backend
-        meter = backend.meter_energy() if can_fill and isinstance(backend, Powered) else None
+        meter = backend.meter_energy() if can_fill and isinstance(backend, HasEnergyMeter) else None
         if not all(self._team.gather(meter is not None)):
             return None
         assert meter
@@ -119,7 +121,7 @@ class Caller:
         self._send(Step(activity, name, limited=True))
         contender = self._contenders[name]
         contender.step("reset")
-        if probe and isinstance(self._problem, Probing):
+        if probe and isinstance(self._problem, HasProbe):
             return self._problem.prepare_probe(contender.function)
         return self._problem.prepare(contender.function)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from statistics import median
 from typing import Any
 
@@ -13,7 +14,7 @@ from bench.core.backend import Sample
 from bench.core.check import Deviation, explain_failures
 from bench.core.result import Status, rounded
 from bench.core.sampling import take_turns
-from bench.core.workload import Describing, Gauged, Probing, Problem, Quoting
+from bench.core.workload import HasMetrics, HasProbe, HasTexts, HasVariants, HasYardsticks, Problem
 from bench.run.caller import Caller
 from bench.run.contender import (
     classify,
@@ -47,6 +48,7 @@ class Trial:
         self._is_replayed = job.point.workload.replayed
         self._entries = {entry.name: entry for entry in job.entries}
         self._open = dict(job.outcomes)  # neither finished nor sent apart
+        self._variants = count(1)
         self._crowded = False  # whether memory is held that is not the running implementation's
         self._backend = open_backend_for(job.point, job.scratch)
 
@@ -83,6 +85,8 @@ class Trial:
             self._crowded = len(self._open) > 1
             self._warm_up()
             self._time_in_rounds()
+            if isinstance(self._problem, HasVariants):
+                self._problem.vary_inputs(0)
             self._measure_energy()
             self._check_again()
 
@@ -144,14 +148,14 @@ class Trial:
             outputs = self._caller.call(name, "first replay")[1]
             self._judge(name, outputs, outcome.check)
         elif outcome.status == Status.OK and isinstance(
-            self._problem, Probing | Describing | Quoting
+            self._problem, HasProbe | HasMetrics | HasTexts
         ):
             self._judge(name, outputs, outcome.check)  # in the form that is timed
-        if outcome.status == Status.OK and isinstance(self._problem, Quoting):
+        if outcome.status == Status.OK and isinstance(self._problem, HasTexts):
             outcome.texts = self._problem.texts(outputs)
-        if outcome.status == Status.OK and isinstance(self._problem, Describing):
+        if outcome.status == Status.OK and isinstance(self._problem, HasMetrics):
             outcome.metrics = self._problem.metrics(outputs)
-        elif self._measure.time_wrong and isinstance(self._problem, Describing):
+        elif self._measure.time_wrong and isinstance(self._problem, HasMetrics):
             with suppress(Exception):  # wrong outputs can be of any shape
                 outcome.metrics = self._problem.metrics(outputs)
         self._caller.close(name)
@@ -166,11 +170,11 @@ class Trial:
                     self._caller.record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
-                    call_ms = self._caller.sample(name, "warming up").ms
+                    call_ms = self._sample(name, "warming up").ms
                     outcome.warmup_ms.append(call_ms)
 
     def _time_in_rounds(self) -> None:
-        yardsticks = self._problem.yardsticks() if isinstance(self._problem, Gauged) else {}
+        yardsticks = self._problem.yardsticks() if isinstance(self._problem, HasYardsticks) else {}
         samples = {name: outcome.samples_ms for name, outcome in self._open.items()}
         for name, call in yardsticks.items():
             if self._time_yardstick(name, call) is not None:  # its warm-up
@@ -200,9 +204,20 @@ class Trial:
                 if YARDSTICK + name in samples
             }
 
+    def _sample(self, name: str, activity: str) -> Sample:
+        if not isinstance(self._problem, HasVariants):
+            return self._caller.sample(name, activity)[0]
+        self._problem.vary_inputs(next(self._variants))
+        sample, outputs = self._caller.sample(name, activity)
+        self._send(Step("checking", name))
+        found = self._problem.spot_check(outputs)
+        if reason := self._team.any_complaint(explain_failures(found)):
+            self._open[name].fail(Status.WRONG, f"in a timed call: {reason}")
+        return sample
+
     def _take_sample(self, name: str) -> None:
         compiled_ms = self._backend.compile_ms()
-        self._open[name].add_sample(self._caller.sample(name, "timing"))
+        self._open[name].add_sample(self._sample(name, "timing"))
         if self._backend.compile_ms() > compiled_ms:
             self._open[name].flag("recompiled")
 

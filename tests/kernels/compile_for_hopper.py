@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from bench.backends.torch.common import DTYPES
+from bench.run.plan import plan_points
+from bench.workloads.decoding.model import transformers_config
 from rlsweep.kernels import processors, triton_overlap
 from rlsweep.kernels.decode import triton_ops
 from rlsweep.kernels.decode.forward import Forward
@@ -21,8 +23,6 @@ from rlsweep.kernels.decode.state import State
 from rlsweep.kernels.decode.weights import read_weights
 from rlsweep.kernels.qknorm.exchange import Exchange
 from rlsweep.kernels.qknorm.triton_norm import normalise
-from bench.run.plan import plan_points
-from bench.workloads.decoding.model import transformers_config
 
 kernels = {}
 

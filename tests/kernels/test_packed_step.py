@@ -10,9 +10,6 @@ from tunix.rl import algo_core, common
 
 from bench.backends.jax.memory import bytes_per_device
 from bench.backends.jax.mesh import make_mesh
-from rlsweep import PackedStep, TrainSequence, UnsupportedModel, pack_sequences
-from rlsweep.kernels.packing import attention
-from rlsweep.kernels.packing.placement import shard_rows
 from bench.workloads.sequence_packing.calls import TrainingCalls, sequences_of
 from bench.workloads.sequence_packing.implementations.tunix_loss import (
     TunixLossStep,
@@ -21,6 +18,9 @@ from bench.workloads.sequence_packing.implementations.tunix_loss import (
 )
 from bench.workloads.sequence_packing.model import abstract_model, tunix_config
 from bench.workloads.sequence_packing.optimizer import make_optimizer
+from rlsweep import PackedStep, TrainSequence, UnsupportedModel, pack_sequences
+from rlsweep.kernels.packing import attention
+from rlsweep.kernels.packing.placement import shard_rows
 from tests.packing import DEVICE, plan
 
 

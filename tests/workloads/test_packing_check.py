@@ -12,9 +12,9 @@ from flax import nnx
 from tunix.rl import algo_core, common, function_registry
 from tunix.rl import utils as tunix_utils
 
-from rlsweep.kernels.packing import step as packed_step
 from bench.workloads.sequence_packing.implementations import deadlock
 from bench.workloads.sequence_packing.sketch import sketch
+from rlsweep.kernels.packing import step as packed_step
 from tests.packing import build, set_up, verdict
 
 

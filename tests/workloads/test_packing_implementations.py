@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from bench.backends.jax.mesh import make_mesh
 from bench.core.errors import InputError, Unavailable
-from rlsweep.kernels.packing import placement
-from rlsweep.kernels.packing import step as packed_step
 from bench.workloads.sequence_packing.calls import TrainingCalls
 from bench.workloads.sequence_packing.implementations import tunix_loss
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths
 from bench.workloads.sequence_packing.model import Weights
+from rlsweep.kernels.packing import placement
+from rlsweep.kernels.packing import step as packed_step
 from tests.packing import DEVICE, build, plan, set_up, verdict
 
 ONE_LAYER = "model.num_hidden_layers=1"

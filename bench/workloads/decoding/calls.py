@@ -13,10 +13,10 @@ from bench.backends.torch.common import DTYPES
 from bench.backends.torch.compare import find_defect
 from bench.core.phases import note_memory, phase, start_phase
 from bench.core.point import Point
-from rlsweep.kernels.decode.padding import completion_mask
 from bench.workloads.decoding.config import Decoding
 from bench.workloads.decoding.interface import Request
 from bench.workloads.decoding.model import build_model
+from rlsweep.kernels.decode.padding import completion_mask
 
 
 class Outputs(NamedTuple):

@@ -12,11 +12,11 @@ from bench.backends.jax.mesh import make_mesh
 from bench.core.backend import Device
 from bench.core.point import DTYPE_BYTES, Point
 from bench.core.shape import Shape
-from rlsweep.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.interface import Training
 from bench.workloads.sequence_packing.model import Weights
 from bench.workloads.sequence_packing.optimizer import blank_state, make_optimizer
 from bench.workloads.sequence_packing.sequences import draw_sequences
+from rlsweep.kernels.packing.packs import TrainSequence
 
 
 def sequences_of(point: Point, draw: int) -> list[TrainSequence]:

@@ -12,12 +12,12 @@ from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
 from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Solution, Work, Workload
-from rlsweep import pack_lengths
 from bench.workloads.sequence_packing.footprint import token_bytes
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths
 from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
 from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
 from bench.workloads.sequence_packing.source import require_usable, weights_source
+from rlsweep import pack_lengths
 
 MAX_TOKENS = 2**20  # of a limit or a pack
 MAX_SEQUENCES = 2**17

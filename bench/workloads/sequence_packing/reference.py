@@ -15,11 +15,11 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from bench.backends.jax.compiler import compile_all
-from rlsweep.kernels.packing.packer import round_up
-from rlsweep.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.model import Weights, abstract_model
 from bench.workloads.sequence_packing.sketch import Sketch, sketch
+from rlsweep.kernels.packing.packer import round_up
+from rlsweep.kernels.packing.packs import TrainSequence
 
 SHORT_ROW = 128  # no second shape is compiled to save less than this
 

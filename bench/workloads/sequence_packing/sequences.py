@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rlsweep.kernels.packing.packs import TrainSequence
 from bench.workloads.sequence_packing.lengths import Lengths
+from rlsweep.kernels.packing.packs import TrainSequence
 
 PAD_ID = 0  # never drawn, since Tunix finds padding by its id
 CHANGED_SHARE = 4  # one group in this many differs in the second draw

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from bench.core.errors import Unavailable
-from rlsweep import GraphDecoder, UnsupportedModel
 from bench.workloads.decoding.interface import Completions, Request
+from rlsweep import GraphDecoder, UnsupportedModel
 
 
 class Graph:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from rlsweep import fused_grpo_loss
 from bench.workloads.grpo_loss.objective import Batch, Objective
+from rlsweep import fused_grpo_loss
 
 
 def loss(

@@ -13,11 +13,11 @@ from tunix.rl.agentic.agentic_grpo_learner import GRPOLearner
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from bench.core.errors import Unavailable
-from rlsweep import TrainSequence
 from bench.workloads.sequence_packing.implementations.deadlock import finishes
 from bench.workloads.sequence_packing.implementations.replay import NumberTokenizer, Replay
 from bench.workloads.sequence_packing.implementations.tunix_loss import grpo_config
 from bench.workloads.sequence_packing.interface import Training
+from rlsweep import TrainSequence
 
 WEIGHT_COPIES = 3  # the old policy, the updated one, and a micro-batch's gradient
 ROLES = (rl_cluster.Role.ACTOR, rl_cluster.Role.REFERENCE, rl_cluster.Role.ROLLOUT)

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from rlsweep import PackedStep, StepReport, TrainSequence
 from bench.workloads.sequence_packing.interface import Training
+from rlsweep import PackedStep, StepReport, TrainSequence
 
 
 class Packed:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
-from rlsweep import TrainSequence
 from bench.workloads.sequence_packing.sequences import PAD_ID
+from rlsweep import TrainSequence
 
 
 class NumberTokenizer:

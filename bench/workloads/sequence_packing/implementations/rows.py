@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from rlsweep import StepReport, TrainSequence
-from rlsweep.kernels.packing.packer import round_up
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths
 from bench.workloads.sequence_packing.implementations.tunix_loss import TunixLossStep, blank_example
 from bench.workloads.sequence_packing.interface import Training
+from rlsweep import StepReport, TrainSequence
+from rlsweep.kernels.packing.packer import round_up
 
 ALIGNMENT = 8  # of a row's width, for the matrix units
 

@@ -13,12 +13,12 @@ from tunix.rl import algo_core, common
 from tunix.rl.agentic.agentic_grpo_learner import GRPOConfig
 
 from bench.backends.jax.compiler import compile_all
-from rlsweep import StepReport
-from rlsweep.kernels.packing.placement import shard_rows, tunix_context
-from rlsweep.kernels.packing.update import Update
 from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.interface import Training
 from bench.workloads.sequence_packing.sequences import PAD_ID
+from rlsweep import StepReport
+from rlsweep.kernels.packing.placement import shard_rows, tunix_context
+from rlsweep.kernels.packing.update import Update
 
 
 def grpo_config(settings: SequencePacking, **more: Any) -> Any:

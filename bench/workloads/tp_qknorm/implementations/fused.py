@@ -7,9 +7,9 @@ from torch import Tensor
 
 from bench.backends.torch.ranks import company
 from bench.core.errors import Unavailable
+from bench.workloads.tp_qknorm.interface import Sizes
 from rlsweep import FusedQKNorm
 from rlsweep.kernels.qknorm.norm import MAX_WIDTH, MAX_WORLD_SIZE
-from bench.workloads.tp_qknorm.interface import Sizes
 
 
 class Fused:

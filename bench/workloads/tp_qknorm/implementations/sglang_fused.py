@@ -9,9 +9,9 @@ from sglang.kernels.ops.communication.all_reduce import (
 from torch import Tensor
 
 from bench.core.errors import Unavailable
-from rlsweep.kernels.processors import processors
 from bench.workloads.tp_qknorm.implementations.sglang_comm import open_communicator
 from bench.workloads.tp_qknorm.interface import Sizes
+from rlsweep.kernels.processors import processors
 
 WORLD_SIZES = (2, 4, 8)
 THREAD_BYTES, WARP, MAX_THREADS = 16, 32, 1024
