@@ -53,6 +53,7 @@ workload:
       _target_: bench.workloads.grpo_loss.implementations.liger.FusedLinear
       chunk: 1                  # rows of the batch
       compiled: true
+      autocast: true            # in bf16, as trainers call it
       requires: [liger-kernel>=0.8.1, transformers>=5]
     liger_triton:
       _target_: bench.workloads.grpo_loss.implementations.liger.on_logits
@@ -67,10 +68,12 @@ workload:
     cce:
       _target_: bench.workloads.grpo_loss.implementations.cce.loss
       _partial_: true
-      filter_eps: auto
+      filter_eps: auto          # any keyword of its linear_cross_entropy can be added
       requires: [cut-cross-entropy>=25.1.1]
       device: gpu
-      known_issue: it sums its gradients in 16 bits, with or without its filter
+      known_issue: >-
+        by default it sums its gradients in 16 bits; install its newer source from
+        github.com/apple/ml-cross-entropy, and add +workload.implementations.cce.accum_e_fp32=true
     fused:
       _target_: bench.workloads.grpo_loss.implementations.fused.loss
       _partial_: true

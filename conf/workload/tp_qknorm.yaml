@@ -27,6 +27,10 @@ workload:
     three_step_compiled:
       _target_: bench.workloads.tp_qknorm.implementations.three_step.ThreeStep
       compiled: true
+      gpu_options:              # Inductor's
+        combo_kernels: true     # q and k in one launch
+        triton.enable_pdl: true
+        coordinate_descent_tuning: true
     sglang_three_step: &sglang
       _target_: bench.workloads.tp_qknorm.implementations.sglang_three_step.SglangThreeStep
       requires: [sglang>=0.5.23]

@@ -36,38 +36,42 @@ def deviations(
     device: torch.device,
     bounds: Mapping[str, float],
     kinds: Mapping[str, Tensor] | None = None,
+    factor: float = 1,
 ) -> dict[str, Deviation]:
-    """Of one output, under the keys of `named_errors`. `kinds` names sets of its rows."""
+    """How far one output is from `factor` times its reference, under the keys of `named_errors`.
+
+    `kinds` names sets of its rows.
+    """
     if defect := find_defect(value, reference.shape):
         return {name: Deviation(None, bounds[name], defect)}
     assert isinstance(value, Tensor)
-    errors = named_errors(name, value, reference, device)
+    errors = named_errors(name, value, reference, device, factor)
     if not math.isfinite(errors[name]):
         return {name: Deviation(None, bounds[name], NOT_FINITE)}
     found = {key: Deviation(error, bounds[key]) for key, error in errors.items()}
     if failing := [deviation for deviation in found.values() if not deviation.passes]:
-        blocks = _paired_blocks(value.detach().to_dense(), reference, device)
+        blocks = _paired_blocks(value.detach().to_dense(), reference, device, factor)
         limits = bounds[name], bounds[name + BY_ROW]
         failing[0].defect = diagnose(blocks, reference.shape[:-1], *limits, kinds or {})
     return found
 
 
 def named_errors(
-    name: str, actual: Tensor, reference: Tensor, device: torch.device
+    name: str, actual: Tensor, reference: Tensor, device: torch.device, factor: float = 1
 ) -> dict[str, float]:
-    whole, worst_row = relative_errors(actual, reference, device)
+    whole, worst_row = relative_errors(actual, reference, device, factor)
     return {name: whole, name + BY_ROW: worst_row}
 
 
 def relative_errors(
-    actual: Tensor, reference: Tensor, device: torch.device | None = None
+    actual: Tensor, reference: Tensor, device: torch.device | None = None, factor: float = 1
 ) -> tuple[float, float]:
     """The error's norm over the reference's: of the whole, and of the worst row over the largest.
 
     The second sees one bad row among thousands, which the first averages away.
     """
     errors, sizes = [], []
-    for found, expected in _paired_blocks(actual.detach().to_dense(), reference, device):
+    for found, expected in _paired_blocks(actual.detach().to_dense(), reference, device, factor):
         errors.append(torch.linalg.vector_norm(found.double() - expected, dim=1))
         sizes.append(torch.linalg.vector_norm(expected, dim=1, dtype=torch.float64))
     error, size = torch.cat(errors), torch.cat(sizes)
@@ -126,10 +130,11 @@ def _require_host_memory(size: int) -> None:
 
 
 def _paired_blocks(
-    live: Tensor, saved: Tensor, device: torch.device | None = None
+    live: Tensor, saved: Tensor, device: torch.device | None = None, factor: float = 1
 ) -> Iterator[tuple[Tensor, Tensor]]:
     width, device = saved.shape[-1] if saved.dim() else 1, device or live.device
     rows = max(1, BLOCK_ELEMENTS // width)
     blocks = (tensor.reshape(-1, width).split(rows) for tensor in (live, saved))
     for live_block, saved_block in zip(*blocks, strict=True):
-        yield live_block.to(device), saved_block.to(device)
+        saved_block = saved_block.to(device)
+        yield live_block.to(device), saved_block if factor == 1 else factor * saved_block

@@ -20,7 +20,7 @@ class TensorProblem:
 
     `make_inputs` runs seeded, on the device; its floating tensors are cast to the point's dtype.
     `plain` runs in fp32 for the reference, and in that dtype for the bound. It returns a tensor
-    or a dict of them.
+    or a dict of them. Each timed call gets a new draw, so all draws must be the same work.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class TensorProblem:
         self._make_inputs, self._plain = make_inputs, plain
         self._seed, self._dtype = point.seed or 0, point.dtype or "fp32"
         self._device = torch.device(TORCH_DEVICES[device.kind])
-        self._inputs = self._draw(0)
+        self._inputs = self._draw(2 * self._seed)
         self._remember()
 
     @property
@@ -53,36 +53,57 @@ class TensorProblem:
             checked |= deviations(name, found.get(name), expected, self._device, self._bounds)
         return checked
 
+    def vary_inputs(self, variant: int) -> None:
+        if variant:
+            self._overwrite_inputs(hash((self._seed, variant)))
+        else:
+            self._snapshot.restore()
+
+    def spot_check(self, outputs: Any) -> dict[str, Deviation]:
+        """The whole check, through `check` in case a subclass has its own."""
+        usual = self._expected, self._bounds
+        try:
+            self._make_reference(self._device)
+            return self.check(outputs)
+        finally:
+            self._expected, self._bounds = usual
+
     def restore_inputs(self) -> list[str]:
         return self._snapshot.restore()
 
     def change_inputs(self) -> None:
-        for name, tensor in self._draw(1).items():
-            self._inputs[name].data.copy_(tensor)
+        self._overwrite_inputs(2 * self._seed + 1)
         self._remember()
 
     def yardsticks(self) -> dict[str, Callable[[], Any]]:
         return {}
 
-    def _draw(self, draw: int) -> dict[str, Tensor]:
-        torch.manual_seed(2 * self._seed + draw)
+    def _overwrite_inputs(self, seed: int) -> None:
+        for name, tensor in self._draw(seed).items():
+            self._inputs[name].data.copy_(tensor)
+
+    def _draw(self, seed: int) -> dict[str, Tensor]:
+        torch.manual_seed(seed)
         with self._device:
             return _cast(self._make_inputs(), DTYPES[self._dtype])
 
     def _remember(self) -> None:
         self._snapshot = Snapshot(self._inputs)
+        self._make_reference(torch.device("cpu"))
+
+    def _make_reference(self, place: torch.device) -> None:
         with exact_fp32():
-            self._expected = self._solve(torch.float32)
-            plain = self._solve(DTYPES[self._dtype])
+            self._expected = self._solve(torch.float32, place)
+            plain = self._solve(DTYPES[self._dtype], place)
         self._bounds = {
             key: error_bound(error, ERROR_FLOORS[self._dtype])
             for name, expected in self._expected.items()
             for key, error in named_errors(name, plain[name], expected, self._device).items()
         }
 
-    def _solve(self, dtype: torch.dtype) -> dict[str, Tensor]:
+    def _solve(self, dtype: torch.dtype, place: torch.device) -> dict[str, Tensor]:
         outputs = _by_name(self._plain(*_cast(self._inputs, dtype).values()))
-        return {name: value.detach().to("cpu", copy=True) for name, value in outputs.items()}
+        return {name: value.detach().to(place, copy=True) for name, value in outputs.items()}
 
 
 def _cast(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -30,14 +30,14 @@ class GrpoCalls:
     def prepare(self, implementation: Loss) -> Callable[[], dict[str, Any]]:
         return partial(self._call, implementation, self._with_new_leaves())
 
-    def _call(self, implementation: Loss, batch: Batch) -> dict[str, Any]:
+    def _call(self, implementation: Loss, batch: Batch, upstream: float = 1) -> dict[str, Any]:
         with phase("forward"):
             loss = implementation(batch, self.objective)
         # Anything else has no gradients, and the check says so.
         if isinstance(loss, Tensor) and loss.numel() == 1:
             if loss.requires_grad:
                 with phase("backward"):
-                    loss.backward()
+                    loss.backward(None if upstream == 1 else torch.full_like(loss, upstream))
             loss = loss.detach().reshape(())
         return {"loss": loss, "grad_hidden": batch.hidden.grad, "grad_weight": batch.weight.grad}
 

@@ -16,6 +16,8 @@ from bench.core.workload import Inputs, Problem, Work, Workload
 class GrpoLoss(Workload):
     """conf/workload/grpo_loss.yaml has the defaults and their meanings."""
 
+    check_sweep = "check_grpo_loss"
+
     prompt_fraction: float = MISSING
     ragged: bool = MISSING
     zero_advantage_fraction: float = MISSING

@@ -7,12 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bench.backends.torch.compare import deviations, find_defect, named_errors
-from bench.core.check import ERROR_FLOORS, Deviation, error_bound, judged
+from bench.backends.torch.compare import deviations, exact_fp32, find_defect, named_errors
+from bench.core.check import ERROR_CEILING, ERROR_FLOORS, Deviation, error_bound, judged
 from bench.workloads.grpo_loss.objective import Batch, Objective, loss_terms
 from bench.workloads.grpo_loss.reference import Solution, chunked_logps, solve
 
 LOSS_SIGMAS = 5
+GRADIENTS = ("grad_hidden", "grad_weight")
+PROJECTIONS = 16  # of each row of a gradient, in a spot check
+PROJECTION_SLACK = 2  # they only estimate an error, and are rounded once more
 
 
 class Expected:
@@ -20,6 +23,11 @@ class Expected:
         self._device = batch.weight.device
         exact = solve(batch, objective, logps, torch.float32)
         self._values = {name: value.cpu() for name, value in _outputs_of(exact).items()}
+        self._directions = random_signs((batch.weight.shape[1], PROJECTIONS), 0).to(self._device)
+        self._projections = {
+            name: _project(getattr(exact, name), self._directions).to(self._device)
+            for name in GRADIENTS
+        }
         self._kinds = _token_kinds(batch, objective, logps)
         # Rows' losses of opposite sign can cancel; their errors do not shrink with that.
         self._loss_scale = max(abs(exact.terms.sum().item()), exact.terms.abs().sum().item() / 4)
@@ -38,11 +46,29 @@ class Expected:
             for key, error in self._errors(name, value).items():
                 self._bounds[key] = error_bound(error, floor)
 
-    def check(self, outputs: Mapping[str, object]) -> dict[str, Deviation]:
+    def check(self, outputs: Mapping[str, object], upstream: float) -> dict[str, Deviation]:
+        """`upstream` is the gradient that `backward` was given."""
         checked = {"loss": self._check_loss(outputs["loss"])}
-        for name, kinds in (("grad_hidden", self._kinds), ("grad_weight", None)):
-            expected = self._values[name]
-            checked |= deviations(name, outputs[name], expected, self._device, self._bounds, kinds)
+        for name, kinds in zip(GRADIENTS, (self._kinds, None), strict=True):
+            arguments = name, outputs[name], self._values[name], self._device, self._bounds, kinds
+            checked |= deviations(*arguments, upstream)
+            if not checked[name].passes and deviations(*arguments)[name].passes:
+                checked[name].defect = f"ignores backward's upstream gradient of {upstream:g}"
+        return checked
+
+    def spot_check(self, outputs: Mapping[str, object], signs: Tensor) -> dict[str, Deviation]:
+        """Judges a call in which the hidden dimensions were multiplied by `signs` [H].
+
+        Each row of a gradient is reduced to a few sums with random signs. Every element counts,
+        and no reference has to come from the host.
+        """
+        checked = {"loss": self._check_loss(outputs["loss"])}
+        directions = signs[:, None] * self._directions
+        bounds = {key: min(PROJECTION_SLACK * b, ERROR_CEILING) for key, b in self._bounds.items()}
+        for name, expected in self._projections.items():
+            gradient = outputs[name]
+            found = _project(gradient, directions) if isinstance(gradient, Tensor) else gradient
+            checked |= deviations(name, found, expected, self._device, bounds)
         return checked
 
     def _check_loss(self, loss: object) -> Deviation:
@@ -59,6 +85,16 @@ class Expected:
         if name == "loss":
             return {name: abs(value.item() - self._values[name].item()) / self._loss_scale}
         return named_errors(name, value, self._values[name], self._device)
+
+
+def random_signs(shape: tuple[int, ...], seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return 2.0 * torch.randint(2, shape, generator=generator, device="cpu") - 1
+
+
+def _project(gradient: Tensor, directions: Tensor) -> Tensor:
+    with exact_fp32():
+        return gradient.to_dense() @ directions.to(gradient)
 
 
 def _token_kinds(batch: Batch, objective: Objective, logps: Tensor) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ def make_objective(point: Point) -> Objective:
 def make_batch(
     point: Point, device: str, draw: int = 0, exact: bool = True
 ) -> tuple[Batch, Tensor]:
-    """A batch and its log-probs, from fp32 if `exact`. Another `draw` keeps only the mask."""
+    """A batch and its log-probs, from fp32 if `exact`. Another `draw` keeps only the lengths."""
     assert point.batch_size and point.seq_len and point.dtype and point.seed is not None
     settings: GrpoLoss = point.workload
     hidden_size, vocab_size = point.model.hidden_size, point.model.vocab_size
@@ -48,7 +48,7 @@ def make_batch(
     def normal(*shape: int, std: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device).normal_(0, std, generator=generator)
 
-    offsets = torch.arange(point.seq_len, device=device) - settings.prompt_length(point)
+    offsets = torch.arange(point.seq_len, device=device) - _starts(point, draw, device)[:, None]
     lengths = torch.tensor(settings.completion_lengths(point), device=device)
     mask = (offsets >= 0) & (offsets < lengths[:, None])
     weight_std = settings.logit_scale / math.sqrt(hidden_size)
@@ -70,6 +70,18 @@ def make_batch(
     ref_logps = logps + normal(*grid, std=REFERENCE_NOISE)
     old_logps, ref_logps = (torch.where(mask, values, filler) for values in (old_logps, ref_logps))
     return replace(batch, old_logps=old_logps, ref_logps=ref_logps), logps
+
+
+def _starts(point: Point, draw: int, device: str) -> Tensor:
+    """[B]: where the completions begin.
+
+    The second draw moves them, so that a remembered mask shows, and moves odd rows one place less,
+    so that rows differ. More than one place would cost memory in losses that take a rectangle.
+    """
+    assert point.batch_size
+    prompt = point.workload.prompt_length(point)
+    starts = [min(prompt, prompt // 2 + row % 2) for row in range(point.batch_size)]
+    return torch.tensor(starts if draw else [prompt] * point.batch_size, device=device)
 
 
 def _advantages(point: Point, generator: torch.Generator) -> Tensor:

@@ -1,16 +1,23 @@
 """One point of the workload, as the harness drives it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bench.backends.torch.compare import Snapshot
 from bench.core.check import Deviation
 from bench.core.point import Point
 from bench.workloads.grpo_loss.calls import GrpoCalls
-from bench.workloads.grpo_loss.expected import Expected
+from bench.workloads.grpo_loss.expected import Expected, random_signs
 from bench.workloads.grpo_loss.inputs import make_batch, make_objective
+from bench.workloads.grpo_loss.objective import Loss
+
+# Not 1, as under gradient accumulation or loss scaling. A power of two adds no rounding, and one
+# above 1 cannot make fp16 underflow.
+PROBE_UPSTREAM = 2.0
 
 
 class GrpoProblem(GrpoCalls):
@@ -19,9 +26,25 @@ class GrpoProblem(GrpoCalls):
         batch, logps = make_batch(point, device)
         super().__init__(batch, make_objective(point))
         self._remember(logps)
+        self._signs = torch.ones(point.model.hidden_size, device=device)
+
+    def prepare_probe(self, implementation: Loss) -> Callable[[], dict[str, Any]]:
+        call = partial(self._call, implementation, self._with_new_leaves(), PROBE_UPSTREAM)
+        return lambda: call() | {"upstream": PROBE_UPSTREAM}
 
     def check(self, outputs: dict[str, Any]) -> dict[str, Deviation]:
-        return self._expected.check(outputs)
+        return self._expected.check(outputs, outputs.get("upstream", 1))
+
+    def vary_inputs(self, variant: int) -> None:
+        """Flips the signs of some hidden dimensions, which leaves every logit as it is."""
+        shape = self._signs.shape
+        signs = (random_signs(shape, variant) if variant else torch.ones(shape)).to(self._signs)
+        flips, self._signs = (signs * self._signs).to(self.batch.weight), signs
+        for tensor in (self.batch.hidden, self.batch.weight):
+            tensor.data.mul_(flips)
+
+    def spot_check(self, outputs: dict[str, Any]) -> dict[str, Deviation]:
+        return self._expected.spot_check(outputs, self._signs)
 
     def restore_inputs(self) -> list[str]:
         return self._snapshot.restore()

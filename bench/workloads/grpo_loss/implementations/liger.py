@@ -14,10 +14,10 @@ from bench.workloads.grpo_loss.objective import Batch, Objective, loss_through
 
 
 class FusedLinear:
-    def __init__(self, chunk: int, compiled: bool) -> None:
+    def __init__(self, chunk: int, compiled: bool, autocast: bool = True) -> None:
         if compiled:
             require_compiler()
-        self._chunk, self._compiled = chunk, compiled
+        self._chunk, self._compiled, self._autocast = chunk, compiled, autocast
 
     def setup(self, batch: Batch, objective: Objective) -> None:
         self._loss = LigerFusedLinearGRPOLoss(
@@ -35,16 +35,20 @@ class FusedLinear:
 
     def __call__(self, batch: Batch, objective: Objective) -> Tensor:
         columns = _columns(batch)
-        loss: Tensor = self._loss(
-            batch.hidden.index_select(1, columns),
-            batch.weight,
-            batch.token_ids[:, columns],
-            batch.mask[:, columns],
-            batch.advantages,
-            ref_per_token_logps=batch.ref_logps[:, columns] if objective.beta else None,
-            old_per_token_logps=batch.old_logps[:, columns],
-            num_items_in_batch=objective.num_items_in_batch,
-        )[0]
+        # Without autocast, its backward GEMMs are fp32. In fp16 their operands would underflow,
+        # because it makes the gradients before any loss scale reaches it.
+        autocast = self._autocast and batch.weight.dtype == torch.bfloat16
+        with torch.autocast(batch.weight.device.type, torch.bfloat16, enabled=autocast):
+            loss: Tensor = self._loss(
+                batch.hidden.index_select(1, columns),
+                batch.weight,
+                batch.token_ids[:, columns],
+                batch.mask[:, columns],
+                batch.advantages,
+                ref_per_token_logps=batch.ref_logps[:, columns] if objective.beta else None,
+                old_per_token_logps=batch.old_logps[:, columns],
+                num_items_in_batch=objective.num_items_in_batch,
+            )[0]
         return loss
 
 

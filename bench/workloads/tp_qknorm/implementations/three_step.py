@@ -1,21 +1,31 @@
 """Plain PyTorch: the sums of squares, an all-reduce, and the scaling."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.backends.torch.compiler import compile_whole
+from bench.backends.torch.compiler import require_compiler
 from bench.workloads.tp_qknorm.interface import Sizes
 
 
 class ThreeStep:
-    def __init__(self, compiled: bool = False) -> None:
-        self._normalise = compile_whole(_normalise) if compiled else _normalise
+    def __init__(self, compiled: bool = False, gpu_options: dict[str, Any] | None = None) -> None:
+        """`gpu_options` are Inductor's, and hold for this function alone."""
+        if compiled:
+            require_compiler()
+        self._compiled, self._gpu_options = compiled, gpu_options
 
     def setup(self, group: Any, sizes: Sizes) -> None:
         self._group, self._sizes = group, sizes
+        self._normalise: Callable[..., tuple[Tensor, Tensor]] = _normalise
+        if self._compiled:
+            options = self._gpu_options if sizes.device.type == "cuda" else None
+            self._normalise = torch.compile(
+                _normalise, fullgraph=True, dynamic=False, options=options
+            )
 
     def __call__(
         self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor
