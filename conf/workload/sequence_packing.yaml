@@ -44,6 +44,12 @@ workload:
       buckets: ${if_tiny:2,6}
       tokens: null              # in a micro-batch, for each shard of fsdp; null is all that fit
       requires: *tunix
+    bucketed_same_kernels:
+      _target_: bench.workloads.sequence_packing.implementations.same_kernels.BucketedSameKernels
+      buckets: ${if_tiny:2,6}
+      tokens: 16384             # at most, in a micro-batch, for each shard of fsdp
+      wave: 4                   # micro-batches that pass through a layer before the next
+      requires: *tunix
     packed:
       _target_: bench.workloads.sequence_packing.implementations.packed.Packed
       wave: 8                   # packs that pass through a layer before the next

@@ -19,10 +19,10 @@ from bench.workloads.sequence_packing.sequences import draw_sequences
 from rlsweep.kernels.packing.packs import TrainSequence
 
 
-def sequences_of(point: Point, draw: int) -> list[TrainSequence]:
+def sequences_of(point: Point, draw: int, variant: int = 0) -> list[TrainSequence]:
     workload, vocab_size = point.workload, point.model.vocab_size
     lengths = workload.step_lengths(point)
-    return draw_sequences(lengths, workload.generations, vocab_size, point.seed or 0, draw)
+    return draw_sequences(lengths, workload.generations, vocab_size, point.seed or 0, draw, variant)
 
 
 class TrainingCalls:

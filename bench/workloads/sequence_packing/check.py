@@ -32,7 +32,7 @@ class Expected:
 
 def find_bounds(exact: Sums, plain: Sums, floor: float) -> dict[str, float]:
     """By sequence for the two means, whose own errors could cancel by chance."""
-    errors = _gradient_errors(plain.gradients, exact.gradients)
+    errors = gradient_errors(plain.gradients, exact.gradients)
     errors["loss"] = _norm(plain.losses - exact.losses) / _norm(exact.losses)
     if exact.kls.any():
         errors["kl"] = _norm(plain.kls - exact.kls) / _norm(exact.kls)
@@ -42,7 +42,7 @@ def find_bounds(exact: Sums, plain: Sums, floor: float) -> dict[str, float]:
 def check_step(
     report: Any, received: Received, tokens: int, expected: Expected, bounds: dict[str, float]
 ) -> dict[str, Deviation]:
-    errors = _gradient_errors(received.gradients, expected.gradients)
+    errors = gradient_errors(received.gradients, expected.gradients)
     errors["loss"] = abs(float(report.loss) - expected.loss) / expected.loss_scale
     if "kl" in bounds:
         errors["kl"] = abs(float(report.kl) - expected.kl) / expected.kl
@@ -57,7 +57,7 @@ def exactly(holds: bool, defect: str) -> Deviation:
     return Deviation(0.0, 0.0) if holds else Deviation(None, 0.0, defect)
 
 
-def _gradient_errors(actual: Sequence[Sketch], exact: Sequence[Sketch]) -> dict[str, float]:
+def gradient_errors(actual: Sequence[Sketch], exact: Sequence[Sketch]) -> dict[str, float]:
     """The second sees one bad tensor among hundreds, which the first averages away."""
     errors, sizes = _norms([a - b for a, b in zip(actual, exact, strict=True)]), _norms(exact)
     worst = np.max(errors / np.maximum(sizes, SMALLEST_TENSOR * _norm(sizes)))

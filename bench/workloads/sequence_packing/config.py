@@ -31,6 +31,7 @@ class SequencePacking(Workload):
     """conf/workload/sequence_packing.yaml has the defaults and their meanings."""
 
     sharded = True
+    check_sweep = "check_sequence_packing"
 
     lengths: str = MISSING
     lengths_column: str | None = None

@@ -28,6 +28,8 @@ from bench.workloads.sequence_packing.source import (
 REMATS = {"block": "BLOCK", "layer": "DECODER", "none": "NONE"}
 VECTOR_SPREAD = 0.1
 REFERENCE_DRIFT = 0.05  # were the two equal, the KL term would be 0, and its pass unchecked
+TOKEN_AXES = {"embedder.input_embedding": 0, "lm_head.w": 1}
+NUDGE = 2**-8  # changes how most weights round to bf16, and little else
 
 
 def tunix_config(point: Point) -> Any:
@@ -79,27 +81,33 @@ class Weights:
         self._shardings = jax.tree.leaves(nnx.get_named_sharding(state, mesh))
         source = weights_source(point.model)
         self._stored = self._load(source, mesh) if source else None
+        self.is_nudged = False  # whether the policy's weights are moved by NUDGE
 
     def initial(self) -> Any:
         """A new state. Implementations may donate it."""
+        if self.is_nudged:
+            return self._drifted("nudge", NUDGE)
         return jax.tree.unflatten(self._structure, map(self._initial, range(len(self.names))))
 
     def policy(self) -> Any:
         return nnx.merge(self._graph, self.initial())
 
     def reference(self) -> Any:
-        leaves = [
-            _drifter(sharding)(self._initial(index), self._key(f"reference {self.names[index]}"))
-            for index, sharding in enumerate(self._shardings)
-        ]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+        return nnx.merge(self._graph, self._drifted("reference", REFERENCE_DRIFT))
+
+    def _drifted(self, label: str, share: float) -> Any:
+        leaves = []
+        for index, name in enumerate(self.names):
+            drift = _drifter(self._shardings[index], TOKEN_AXES.get(name))
+            leaves.append(drift(self._initial(index), self._key(f"{label} {name}"), share))
+        return jax.tree.unflatten(self._structure, leaves)
 
     def _initial(self, index: int) -> Any:
         name, like, sharding = self.names[index], self._shapes[index], self._shardings[index]
         if self._stored:
             return jax.device_put(self._stored[index], sharding, may_alias=False)
         spread = VECTOR_SPREAD if like.ndim == 1 else self.config.embed_dim**-0.5
-        draw = _drawer(like.shape, like.dtype, sharding)
+        draw = _drawer(like.shape, like.dtype, sharding, TOKEN_AXES.get(name))
         return draw(self._key(name), float(name.endswith("norm.w")), spread)
 
     def _key(self, name: str) -> Any:
@@ -123,24 +131,26 @@ class Weights:
 
 
 @cache
-def _drawer(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
+def _drawer(
+    shape: tuple[int, ...], dtype: Any, sharding: NamedSharding, token_axis: int | None
+) -> Any:
     @partial(jax.jit, out_shardings=sharding)
     def draw(key: jax.Array, mean: float, spread: float) -> jax.Array:
-        return (mean + spread * _noise(key, shape)).astype(dtype)
+        return (mean + spread * _noise(key, shape, token_axis)).astype(dtype)
 
     return draw
 
 
 @cache
-def _drifter(sharding: NamedSharding) -> Any:
+def _drifter(sharding: NamedSharding, token_axis: int | None) -> Any:
     @partial(jax.jit, out_shardings=sharding, donate_argnums=0)
-    def drift(weight: jax.Array, key: jax.Array) -> jax.Array:
-        return (weight * (1 + REFERENCE_DRIFT * _noise(key, weight.shape))).astype(weight.dtype)
+    def drift(weight: jax.Array, key: jax.Array, share: float) -> jax.Array:
+        return (weight * (1 + share * _noise(key, weight.shape, token_axis))).astype(weight.dtype)
 
     return drift
 
 
-def _noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _noise(key: jax.Array, shape: tuple[int, ...], token_axis: int | None) -> jax.Array:
     """Uniform, with a variance of 1."""
-    unit = scrambled_indices(shape, key[0] * np.uint32(0x9E3779B1) ^ key[1]) / 2.0**32
+    unit = scrambled_indices(shape, key[0] * np.uint32(0x9E3779B1) ^ key[1], token_axis) / 2.0**32
     return (unit - 0.5) * math.sqrt(12)

@@ -1,5 +1,7 @@
 """The reference, made once for a point, and the calls with their check."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ from flax import nnx
 from bench.backends.jax.mesh import make_mesh
 from bench.core.backend import Device
 from bench.core.check import ERROR_FLOORS, Deviation
+from bench.core.model import PRETRAINED
 from bench.core.point import Point
 from bench.workloads.sequence_packing.calls import TrainingCalls, sequences_of
 from bench.workloads.sequence_packing.check import Expected, check_step, exactly, find_bounds
-from bench.workloads.sequence_packing.model import Weights
-from bench.workloads.sequence_packing.optimizer import read_received
+from bench.workloads.sequence_packing.miniature import Miniature
+from bench.workloads.sequence_packing.model import TOKEN_AXES, Weights
+from bench.workloads.sequence_packing.optimizer import Received, read_received
 from bench.workloads.sequence_packing.reference import Reference, Sums
 from bench.workloads.sequence_packing.sketch import Sketch, sketch_all
 
@@ -27,12 +31,18 @@ OPTIMIZER_ROUNDINGS = 2  # a 16-bit gradient is rounded on its way into Adam's m
 class PackingSolution:
     draws: tuple[Expected, Expected]
     bounds: dict[str, float]
+    miniature: Miniature | None  # where the bounds are those of 16 bits
 
     def build(self, point: Point, device: Device) -> "PackingProblem":
         return PackingProblem(point, device, self)
 
 
 def solve(point: Point) -> PackingSolution:
+    is_fp32 = point.dtype == point.workload.param_dtype == "fp32"
+    return PackingSolution(*_solve_draws(point), None if is_fp32 else Miniature.of(point))
+
+
+def _solve_draws(point: Point) -> tuple[tuple[Expected, Expected], dict[str, float]]:
     assert point.dtype
     mesh = make_mesh(point.hardware)
     weights = Weights(point, mesh)
@@ -51,8 +61,7 @@ def solve(point: Point) -> PackingSolution:
         plain = Sums.join([solve_part(first, part, weights.config.dtype) for part in parts])
     floor = max(ERROR_FLOORS[point.dtype], ERROR_FLOORS[point.workload.param_dtype])
     floor *= 1 if point.workload.param_dtype == "fp32" else OPTIMIZER_ROUNDINGS
-    draws = (Expected.of(exact), Expected.of(changed))
-    return PackingSolution(draws, find_bounds(exact, plain, floor))
+    return (Expected.of(exact), Expected.of(changed)), find_bounds(exact, plain, floor)
 
 
 class PackingProblem(TrainingCalls):
@@ -60,17 +69,41 @@ class PackingProblem(TrainingCalls):
 
     def __init__(self, point: Point, device: Device, solution: PackingSolution) -> None:
         super().__init__(point, device)
-        self._point, self._solution, self._draw = point, solution, 0
+        self._point, self._device, self._solution, self._draw = point, device, solution, 0
         self._initial = self._sketch_weights()
         self._frozen = self._reference_arrays()
 
     def check(self, outputs: Any) -> dict[str, Deviation]:
+        return self._judge(outputs, read_received(self.optimizer, self.mesh), self._solution.bounds)
+
+    def check_miniature(self, build: Callable[[], Any]) -> dict[str, Deviation]:
+        miniature = self._solution.miniature
+        return miniature.check(build, self._device) if miniature else {}
+
+    def vary_inputs(self, variant: int) -> None:
+        """The tokens change, or the frozen model's log-probs could be remembered."""
+        self.sequences = sequences_of(self._point, self._draw, variant)
+
+    def spot_check(self, outputs: Any) -> dict[str, Deviation]:
+        """Twin tokens change only the embedding's and the head's gradients, which need be finite."""
+        received, bounds = read_received(self.optimizer, self.mesh), self._solution.bounds
+        for index, name in enumerate(self.weights.names):
+            if name in TOKEN_AXES and np.isfinite(received.gradients[index]).all():
+                received.gradients[index] = self._solution.draws[self._draw].gradients[index]
+        if (
+            self._point.model.weights == PRETRAINED
+        ):  # they have no twins, so any finite value passes
+            bounds = dict.fromkeys(bounds, sys.float_info.max)
+        return self._judge(outputs, received, bounds)
+
+    def _judge(
+        self, outputs: Any, received: Received, bounds: dict[str, float]
+    ) -> dict[str, Deviation]:
         if missing := [name for name in REPORTED if not hasattr(outputs, name)]:
             return {"report": exactly(False, f"has no {missing[0]}; return a StepReport")}
         tokens = sum(len(sequence.completion) for sequence in self.sequences)
-        received = read_received(self.optimizer, self.mesh)
         expected = self._solution.draws[self._draw]
-        found = check_step(outputs, received, tokens, expected, self._solution.bounds)
+        found = check_step(outputs, received, tokens, expected, bounds)
         if stall := getattr(outputs, "stall", None):
             found = {"step": exactly(False, stall), **found}
         if received.steps and self._point.workload.param_dtype == "fp32":

@@ -60,6 +60,9 @@ class Reference:
         dtypes = dict.fromkeys([jnp.float32, self._config.dtype])
         self._compiled = compile_all(lower, product(dtypes, self._widths))
 
+    def replace_policy(self, policy: Any) -> None:
+        self._models = (_stacked(policy), self._models[1])
+
     def solve(self, sequences: Sequence[TrainSequence], dtype: Any) -> Sums:
         values, total = [], None
         for sequence in sequences:

@@ -1,6 +1,9 @@
 """A step's seeded tokens and advantages."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.workloads.sequence_packing.lengths import Lengths
 from rlsweep.kernels.packing.packs import TrainSequence
@@ -10,9 +13,12 @@ CHANGED_SHARE = 4  # one group in this many differs in the second draw
 
 
 def draw_sequences(
-    lengths: Lengths, generations: int, vocab_size: int, seed: int, draw: int = 0
+    lengths: Lengths, generations: int, vocab_size: int, seed: int, draw: int = 0, variant: int = 0
 ) -> list[TrainSequence]:
-    """Group by group. A second draw changes only some, so that its reference costs little."""
+    """Group by group. A second draw changes only some, so that its reference costs little.
+
+    A variant replaces a random half of the tokens by their twins.
+    """
     sequences = []
     groups = zip(
         *(part.reshape(-1, generations) for part in (lengths.prompts, lengths.completions)),
@@ -25,8 +31,20 @@ def draw_sequences(
         tokens = random.integers(
             PAD_ID + 1, vocab_size, prompts.max() + completions.sum(), np.int32
         )
+        if variant:
+            swapped = np.random.default_rng([seed, group, variant]).random(len(tokens)) < 0.5
+            tokens = np.where(swapped, _twins(tokens, vocab_size), tokens)
         tokens.flags.writeable = False
         prompt, *drawn = np.split(tokens, prompts.max() + completions.cumsum() - completions)
         for length, completion, advantage in zip(prompts, drawn, advantages, strict=True):
             sequences.append(TrainSequence(prompt[:length], completion, float(advantage)))
     return sequences
+
+
+def pair_of(tokens: Any) -> Any:
+    """Tokens 1 and 2 are twins, then 3 and 4, and so on. Random weights are the same for twins."""
+    return (tokens + 1) // 2
+
+
+def _twins(tokens: NDArray[np.int32], vocab_size: int) -> NDArray[np.int32]:
+    return np.minimum(4 * pair_of(tokens) - 1 - tokens, vocab_size - 1).astype(np.int32)

@@ -14,14 +14,22 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
+from bench.workloads.sequence_packing.sequences import pair_of
+
 Sketch = NDArray[np.float64]
 
 
-def scrambled_indices(shape: tuple[int, ...], salt: Any) -> jax.Array:
-    """32 random bits for each element. Unlike jax.random's, they compile at once on a CPU."""
+def scrambled_indices(
+    shape: tuple[int, ...], salt: Any, token_axis: int | None = None
+) -> jax.Array:
+    """32 random bits for each element. Unlike jax.random's, they compile at once on a CPU.
+
+    Along `token_axis`, twin tokens get the same bits.
+    """
     bits = jnp.full(shape, salt, jnp.uint32)
     for axis in range(len(shape)):
-        bits += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(0x9E3779B1)
+        indices = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        bits += (pair_of(indices) if axis == token_axis else indices) * np.uint32(0x9E3779B1)
         for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser
             bits = (bits ^ (bits >> shift)) * np.uint32(factor)
         bits ^= bits >> 16

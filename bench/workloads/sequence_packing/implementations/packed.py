@@ -14,18 +14,13 @@ class Packed:
         self._wave = wave
 
     def setup(self, model: Any, optimizer: Any, mesh: Mesh, training: Training) -> None:
-        settings = training.settings
-        self._step = PackedStep(
-            model,
-            optimizer,
-            mesh,
-            reference=training.reference,
-            pack_tokens=settings.pack_tokens,
-            beta=settings.beta,
-            epsilon=settings.epsilon,
-            temperature=settings.temperature,
-            wave=self._wave,
-        )
+        self._step = PackedStep(model, optimizer, mesh, wave=self._wave, **step_settings(training))
 
     def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:
         return self._step(sequences)
+
+
+def step_settings(training: Training) -> dict[str, Any]:
+    """The keywords of `PackedStep` that the point decides."""
+    names = ("pack_tokens", "beta", "epsilon", "temperature")
+    return {"reference": training.reference, **{n: getattr(training.settings, n) for n in names}}

@@ -15,21 +15,33 @@ from rlsweep.kernels.packing.packer import round_up
 ALIGNMENT = 8  # of a row's width, for the matrix units
 
 
+def into_buckets(
+    sequences: Sequence[TrainSequence], buckets: int, alignment: int
+) -> Iterator[tuple[int, Sequence[TrainSequence]]]:
+    """Yields each bucket's width and members. The widths are the best for these very lengths."""
+    needed = np.array([round_up(len(s), max(alignment, ALIGNMENT)) for s in sequences])
+    widths = choose_widths(needed, buckets)
+    places = np.searchsorted(widths, needed)
+    for place, width in enumerate(widths):
+        yield width, [sequences[index] for index in np.flatnonzero(places == place).tolist()]
+
+
+def micro_batches(
+    sequences: Sequence[TrainSequence], most_rows: int, shards: int
+) -> Iterator[tuple[int, Sequence[TrainSequence]]]:
+    """Each with its number of rows: one for all, that leaves the fewest blank."""
+    most_rows = max(1, most_rows // shards) * shards
+    sizes = range(most_rows, most_rows // 2, -shards)
+    fewest = min(sizes, key=lambda rows: round_up(len(sequences), rows))
+    rows = min(fewest, round_up(len(sequences), shards))
+    for start in range(0, len(sequences), rows):
+        yield rows, sequences[start : start + rows]
+
+
 class _Rows:
     def setup(self, model: Any, optimizer: Any, mesh: Mesh, training: Training) -> None:
         self._step = TunixLossStep(model, optimizer, mesh, training)
         self._training, self._shards = training, mesh.shape["fsdp"]
-
-    def _micro_batches(
-        self, sequences: Sequence[TrainSequence], most_rows: int
-    ) -> Iterator[tuple[int, Sequence[TrainSequence]]]:
-        """Each with its number of rows: one for all, that leaves the fewest blank."""
-        most_rows = max(1, most_rows // self._shards) * self._shards
-        sizes = range(most_rows, most_rows // 2, -self._shards)
-        fewest = min(sizes, key=lambda rows: round_up(len(sequences), rows))
-        rows = min(fewest, round_up(len(sequences), self._shards))
-        for start in range(0, len(sequences), rows):
-            yield rows, sequences[start : start + rows]
 
 
 class Padded(_Rows):
@@ -39,7 +51,7 @@ class Padded(_Rows):
         training, examples = self._training, []
         widths = (training.settings.prompt_limit, training.settings.response_limit)
         most_rows = min(training.micro_batch_rows, training.rows_that_fit(sum(widths)))
-        for rows, members in self._micro_batches(sequences, most_rows):
+        for rows, members in micro_batches(sequences, most_rows, self._shards):
             examples.append(example := blank_example(rows, *widths))
             for row, sequence in enumerate(members):
                 example.prompt_ids[row, -len(sequence.prompt) :] = sequence.prompt
@@ -50,23 +62,19 @@ class Padded(_Rows):
 
 
 class Bucketed(_Rows):
-    """Its widths are the best for the very lengths at hand, and prompts get no padding."""
+    """Prompts get no padding."""
 
     def __init__(self, buckets: int = 6, tokens: int | None = None) -> None:
         self._buckets, self._tokens = buckets, tokens
 
     def __call__(self, sequences: Sequence[TrainSequence]) -> StepReport:
         training, settings, examples = self._training, self._training.settings, []
-        alignment = settings.flash_block if settings.flash_attention else ALIGNMENT
-        needed = np.array([round_up(len(sequence), alignment) for sequence in sequences])
-        widths = choose_widths(needed, self._buckets)
-        places = np.searchsorted(widths, needed)
-        for place, width in enumerate(widths):
-            bucket = [sequences[index] for index in np.flatnonzero(places == place).tolist()]
+        alignment = settings.flash_block if settings.flash_attention else 1
+        for width, bucket in into_buckets(sequences, self._buckets, alignment):
             most_rows = training.rows_that_fit(width)
             if self._tokens:
                 most_rows = min(most_rows, self._shards * self._tokens // width)
-            for rows, members in self._micro_batches(bucket, most_rows):
+            for rows, members in micro_batches(bucket, most_rows, self._shards):
                 examples.append(example := blank_example(rows, 1, width - 1))
                 for row, sequence in enumerate(members):
                     tokens = np.concatenate([sequence.prompt, sequence.completion])
