@@ -85,7 +85,7 @@ class PackingProblem(TrainingCalls):
         self.sequences = sequences_of(self._point, self._draw, variant)
 
     def spot_check(self, outputs: Any) -> dict[str, Deviation]:
-        """Twin tokens change only the embedding's and the head's gradients, which need be finite."""
+        """Twin tokens change only the gradients of the embedding and the head: any finite pass."""
         received, bounds = read_received(self.optimizer, self.mesh), self._solution.bounds
         for index, name in enumerate(self.weights.names):
             if name in TOKEN_AXES and np.isfinite(received.gradients[index]).all():
