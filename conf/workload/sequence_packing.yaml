@@ -27,6 +27,7 @@ workload:
   beta: 0.001                   # 0 leaves out the reference model
   epsilon: 0.2
   temperature: 0.6
+  off_policy: false             # sequences have old_logprobs, so that the clip acts
   param_dtype: fp32             # or bf16, in which updates of 1e-6 vanish
   remat: block                  # of Tunix's model; or layer, or none
   flash_attention: false        # Tunix's, for TPUs

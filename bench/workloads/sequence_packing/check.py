@@ -11,6 +11,7 @@ from bench.core.check import Deviation, error_bound, judged
 from bench.workloads.sequence_packing.optimizer import Received
 from bench.workloads.sequence_packing.reference import Sums
 from bench.workloads.sequence_packing.sketch import Sketch
+from rlsweep.kernels.packing.packs import TrainSequence
 
 SMALLEST_TENSOR = 1e-3  # of the whole gradient's norm; a tensor's error is relative to no less
 
@@ -21,13 +22,15 @@ class Expected:
     loss_scale: float  # of its terms, which cancel: a group's advantages sum to 0
     kl: float
     gradients: list[Sketch]
+    sequences: list[TrainSequence]
 
     @staticmethod
-    def of(sums: Sums) -> "Expected":
+    def of(sums: Sums, sequences: list[TrainSequence]) -> "Expected":
         gradients = [total / len(sums.losses) for total in sums.gradients]
         if not 0 < _norm(_norms(gradients)) < math.inf:
             raise ValueError("the reference is all zeros or not finite, so nothing can be checked")
-        return Expected(sums.losses.mean(), np.abs(sums.losses).mean(), sums.kls.mean(), gradients)
+        losses = sums.losses.mean(), np.abs(sums.losses).mean()
+        return Expected(*losses, sums.kls.mean(), gradients, sequences)
 
 
 def find_bounds(exact: Sums, plain: Sums, floor: float) -> dict[str, float]:

@@ -45,6 +45,7 @@ class SequencePacking(Workload):
     beta: float = MISSING
     epsilon: float = MISSING
     temperature: float = MISSING
+    off_policy: bool = False
     param_dtype: str = MISSING
     remat: str = MISSING
     flash_attention: bool = MISSING
@@ -57,7 +58,10 @@ class SequencePacking(Workload):
     def settings(self) -> dict[str, Any]:
         """A file that was edited is another point."""
         file = self._file()
-        return super().settings() | {"lengths_digest": file and file.digest}
+        settings = super().settings() | {"lengths_digest": file and file.digest}
+        if not self.off_policy:  # so that on-policy results match stored ones that lack the key
+            del settings["off_policy"]
+        return settings
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
         shape = {name: getattr(model, name) for name in (*SHAPE_KEYS, *EXPERT_KEYS)}
@@ -74,6 +78,8 @@ class SequencePacking(Workload):
         require_range("workload.generations", self.generations, 2)
         require_range("workload.beta", self.beta, 0)
         require_range("workload.epsilon", self.epsilon, 0, 1)
+        if self.off_policy:  # ratios need room on both sides of each clip edge
+            require_range("workload.epsilon", self.epsilon, 0.1, 0.9)
         require_positive("workload.temperature", self.temperature)
         require_choice("workload.param_dtype", self.param_dtype, ["fp32", "bf16"])
         require_choice("workload.remat", self.remat, REMATS)

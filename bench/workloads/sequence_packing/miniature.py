@@ -23,6 +23,7 @@ from bench.workloads.sequence_packing.check import Expected, gradient_errors
 from bench.workloads.sequence_packing.model import Weights
 from bench.workloads.sequence_packing.optimizer import read_received
 from bench.workloads.sequence_packing.reference import Reference
+from bench.workloads.sequence_packing.sequences import with_old_logprobs
 from bench.workloads.sequence_packing.sketch import Sketch
 from rlsweep.kernels.packing.packer import round_up
 
@@ -33,8 +34,8 @@ FLOOR = ERROR_FLOORS["fp32"]
 @dataclass(frozen=True)
 class Miniature:
     point: Point
-    gradients: list[Sketch]
-    nudged_gradients: list[Sketch]
+    usual: Expected
+    nudged: Expected
 
     @staticmethod
     def of(full_size: Point) -> "Miniature":
@@ -42,11 +43,12 @@ class Miniature:
         mesh, sequences = make_mesh(point.hardware), sequences_of(point, 0)
         weights = Weights(point, mesh)
         reference = Reference(weights, mesh, point.workload, max(map(len, sequences)))
-        usual = Expected.of(reference.solve(sequences, jnp.float32))
+        sequences = reference.add_old_logprobs(sequences, point.seed or 0)
+        usual = Expected.of(reference.solve(sequences, jnp.float32), sequences)
         weights.is_nudged = True
         reference.replace_policy(weights.policy())
-        nudged = Expected.of(reference.solve(sequences, jnp.float32))
-        return Miniature(point, usual.gradients, nudged.gradients)
+        nudged = Expected.of(reference.solve(sequences, jnp.float32), sequences)
+        return Miniature(point, usual, nudged)
 
     def check(self, build: Callable[[], Any], device: Device) -> dict[str, Deviation]:
         """Judges a new instance, and finds nothing in one that cannot run on this model."""
@@ -71,18 +73,19 @@ class Miniature:
         another one when the weights are nudged, whereas a fault's stays nearly the same.
         """
         found = step(False)
-        errors = gradient_errors(found, self.gradients)
+        errors = gradient_errors(found, self.usual.gradients)
         if all(error <= FLOOR for error in errors.values()):
             return errors, {}
-        triples = zip(found, step(True), self.nudged_gradients, strict=True)
+        triples = zip(found, step(True), self.nudged.gradients, strict=True)
         corrected = [first - (second - exact) for first, second, exact in triples]
-        return errors, gradient_errors(corrected, self.gradients)
+        return errors, gradient_errors(corrected, self.usual.gradients)
 
     @contextmanager
     def _steps(
         self, implementation: Any, device: Device
     ) -> Iterator[Callable[[bool], list[Sketch]]]:
         calls = TrainingCalls(self.point, device)
+        calls.sequences = with_old_logprobs(calls.sequences, self.usual.sequences)
 
         def optional(method: str, *arguments: Any) -> None:
             if call := getattr(implementation, method, None):

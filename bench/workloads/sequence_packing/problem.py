@@ -21,6 +21,7 @@ from bench.workloads.sequence_packing.miniature import Miniature
 from bench.workloads.sequence_packing.model import TOKEN_AXES, Weights
 from bench.workloads.sequence_packing.optimizer import Received, read_received
 from bench.workloads.sequence_packing.reference import Reference, Sums
+from bench.workloads.sequence_packing.sequences import with_old_logprobs
 from bench.workloads.sequence_packing.sketch import Sketch, sketch_all
 
 REPORTED = ("loss", "kl", "tokens", "computed_tokens")
@@ -48,6 +49,7 @@ def _solve_draws(point: Point) -> tuple[tuple[Expected, Expected], dict[str, flo
     weights = Weights(point, mesh)
     first, second = sequences_of(point, 0), sequences_of(point, 1)
     reference = Reference(weights, mesh, point.workload, max(map(len, first)))
+    first, second = (reference.add_old_logprobs(draw, point.seed or 0) for draw in (first, second))
     changes = np.array([a.advantage != b.advantage for a, b in zip(first, second, strict=True)])
 
     def solve_part(sequences: list[Any], chosen: np.ndarray, dtype: Any = jnp.float32) -> Sums:
@@ -61,7 +63,9 @@ def _solve_draws(point: Point) -> tuple[tuple[Expected, Expected], dict[str, flo
         plain = Sums.join([solve_part(first, part, weights.config.dtype) for part in parts])
     floor = max(ERROR_FLOORS[point.dtype], ERROR_FLOORS[point.workload.param_dtype])
     floor *= 1 if point.workload.param_dtype == "fp32" else OPTIMIZER_ROUNDINGS
-    return (Expected.of(exact), Expected.of(changed)), find_bounds(exact, plain, floor)
+    return (Expected.of(exact, first), Expected.of(changed, second)), find_bounds(
+        exact, plain, floor
+    )
 
 
 class PackingProblem(TrainingCalls):
@@ -72,6 +76,7 @@ class PackingProblem(TrainingCalls):
         self._point, self._device, self._solution, self._draw = point, device, solution, 0
         self._initial = self._sketch_weights()
         self._frozen = self._reference_arrays()
+        self.vary_inputs(0)
 
     def check(self, outputs: Any) -> dict[str, Deviation]:
         return self._judge(outputs, read_received(self.optimizer, self.mesh), self._solution.bounds)
@@ -82,7 +87,8 @@ class PackingProblem(TrainingCalls):
 
     def vary_inputs(self, variant: int) -> None:
         """The tokens change, or the frozen model's log-probs could be remembered."""
-        self.sequences = sequences_of(self._point, self._draw, variant)
+        sequences = sequences_of(self._point, self._draw, variant)
+        self.sequences = with_old_logprobs(sequences, self._solution.draws[self._draw].sequences)
 
     def spot_check(self, outputs: Any) -> dict[str, Deviation]:
         """Twin tokens change only the gradients of the embedding and the head: any finite pass."""
@@ -123,7 +129,7 @@ class PackingProblem(TrainingCalls):
 
     def change_inputs(self) -> None:
         self._draw = 1
-        self.sequences = sequences_of(self._point, self._draw)
+        self.vary_inputs(0)
 
     def metrics(self, outputs: Any) -> dict[str, float]:
         """The padding's share is known only where all sequences were trained."""

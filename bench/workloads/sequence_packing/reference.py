@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from bench.backends.jax.compiler import compile_all
 from bench.workloads.sequence_packing.config import SequencePacking
 from bench.workloads.sequence_packing.model import Weights, abstract_model
+from bench.workloads.sequence_packing.sequences import draw_log_ratios
 from bench.workloads.sequence_packing.sketch import Sketch, sketch
 from rlsweep.kernels.packing.packer import round_up
 from rlsweep.kernels.packing.packs import TrainSequence
@@ -55,7 +56,7 @@ class Reference:
 
         def lower(dtype: Any, width: int) -> Any:
             with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-                return alone.lower(dtype, *self._models, *_blank_row(width), 0.0)
+                return alone.lower(dtype, *self._models, _blank_row(width), 0.0)
 
         dtypes = dict.fromkeys([jnp.float32, self._config.dtype])
         self._compiled = compile_all(lower, product(dtypes, self._widths))
@@ -63,37 +64,60 @@ class Reference:
     def replace_policy(self, policy: Any) -> None:
         self._models = (_stacked(policy), self._models[1])
 
+    def add_old_logprobs(
+        self, sequences: Sequence[TrainSequence], seed: int
+    ) -> list[TrainSequence]:
+        """If the point is off-policy, they are the policy's own less a drawn log-ratio."""
+        if not self._settings.off_policy:
+            return list(sequences)
+        completed = []
+        for index, sequence in enumerate(sequences):
+            own = self._run(sequence, jnp.float32)[2][len(sequence.prompt) - 1 : len(sequence) - 1]
+            old = own - draw_log_ratios(len(own), self._settings.epsilon, [seed, index])
+            completed.append(replace(sequence, old_logprobs=old.astype(np.float32)))
+        return completed
+
     def solve(self, sequences: Sequence[TrainSequence], dtype: Any) -> Sums:
         values, total = [], None
         for sequence in sequences:
-            width = next(width for width in self._widths if width >= len(sequence))
-            tokens, counted = _blank_row(width)
-            tokens[: len(sequence)] = np.concatenate([sequence.prompt, sequence.completion])
-            counted[len(sequence.prompt) - 1 : len(sequence) - 1] = True
-            solved = self._compiled[dtype, width](
-                *self._models, tokens, counted, sequence.advantage
-            )
-            pair, sketches = jax.tree.map(np.float64, jax.device_get(solved))
+            pair, sketches, _ = self._run(sequence, dtype)
             values.append(pair)
             total = sketches if total is None else jax.tree.map(np.add, total, sketches)
         losses, kls = np.array(values).T
         return Sums(losses, kls, [_find(total, name) for name in self._names])
 
+    def _run(self, sequence: TrainSequence, dtype: Any) -> Any:
+        width = next(width for width in self._widths if width >= len(sequence))
+        tokens, counted, old = _blank_row(width)
+        tokens[: len(sequence)] = np.concatenate([sequence.prompt, sequence.completion])
+        counted[len(sequence.prompt) - 1 : len(sequence) - 1] = True
+        if sequence.old_logprobs is not None:
+            old[counted] = sequence.old_logprobs
+        row = tokens, counted, old
+        solved = self._compiled[dtype, width](*self._models, row, sequence.advantage)
+        return jax.tree.map(np.float64, jax.device_get(solved))
+
     def _solve_one(
-        self, dtype: Any, policy: Any, frozen: Any, tokens: Any, counted: Any, advantage: float
-    ) -> tuple[jax.Array, Any]:
-        def loss_of(weights: Any) -> tuple[jax.Array, jax.Array]:
+        self, dtype: Any, policy: Any, frozen: Any, row: Any, advantage: float
+    ) -> tuple[jax.Array, Any, jax.Array]:
+        """Returns the loss with its KL divergence, the gradient's sketches, and the log-probs."""
+        (tokens, counted, old), epsilon = row, self._settings.epsilon
+
+        def loss_of(weights: Any) -> tuple[jax.Array, Any]:
             logprobs = self._logprobs(dtype, weights, tokens)
-            ratio = jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))  # 1, so never clipped
+            sampled = jnp.where(jnp.isnan(old), jax.lax.stop_gradient(logprobs), old)
+            gain = advantage * (ratio := jnp.exp(logprobs - sampled))
+            if self._settings.off_policy:
+                gain = jnp.minimum(gain, advantage * jnp.clip(ratio, 1 - epsilon, 1 + epsilon))
             anchor = self._logprobs(dtype, frozen, tokens) if frozen else logprobs
             gap = jnp.where(counted, anchor - logprobs, 0)
             kl = jnp.mean(jnp.exp(gap) - gap - 1, where=counted)
-            loss = self._settings.beta * kl - advantage * jnp.mean(ratio, where=counted)
-            return loss, jnp.stack([loss, kl])
+            loss = self._settings.beta * kl - jnp.mean(gain, where=counted)
+            return loss, (jnp.stack([loss, kl]), logprobs)
 
-        gradients, values = jax.grad(loss_of, has_aux=True)(policy)
+        gradients, (values, logprobs) = jax.grad(loss_of, has_aux=True)(policy)
         layers = jax.tree.map(jax.vmap(sketch), gradients.pop("layers"))
-        return values, jax.tree.map(sketch, gradients) | {"layers": layers}
+        return values, jax.tree.map(sketch, gradients) | {"layers": layers}, logprobs
 
     def _logprobs(self, dtype: Any, weights: Any, tokens: jax.Array) -> jax.Array:
         """Tunix's forward pass, with its layers in a scan so that one is compiled, not all."""
@@ -119,9 +143,10 @@ class Reference:
         return jnp.take_along_axis(logprobs, tokens[1:, None], axis=1)[:, 0]
 
 
-def _blank_row(width: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    """The tokens, and which of their predictions count."""
-    return np.zeros(width, np.int32), np.zeros(width - 1, bool)
+def _blank_row(width: int) -> tuple[NDArray[np.int32], NDArray[np.bool_], NDArray[np.float32]]:
+    """The tokens, which of their predictions count, and the old log-probs; NaN is on-policy."""
+    old = np.full(width - 1, np.nan, np.float32)
+    return np.zeros(width, np.int32), np.zeros(width - 1, bool), old
 
 
 def _stacked(model: Any) -> Any:

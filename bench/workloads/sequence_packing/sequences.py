@@ -1,5 +1,8 @@
 """A step's seeded tokens and advantages."""
 
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from rlsweep.kernels.packing.packs import TrainSequence
 
 PAD_ID = 0  # never drawn, since Tunix finds padding by its id
 CHANGED_SHARE = 4  # one group in this many differs in the second draw
+EDGE_MARGIN = 0.3  # in log-ratio; the gradient jumps at a clip edge, so no ratio lies near one
 
 
 def draw_sequences(
@@ -39,6 +43,21 @@ def draw_sequences(
         for length, completion, advantage in zip(prompts, drawn, advantages, strict=True):
             sequences.append(TrainSequence(prompt[:length], completion, float(advantage)))
     return sequences
+
+
+def draw_log_ratios(count: int, epsilon: float, seed: Sequence[int]) -> NDArray[np.float64]:
+    """A sixth lie beyond each clip edge. The first never does, so every sequence has a gradient."""
+    low, high = np.log1p(-epsilon), np.log1p(epsilon)
+    choices = [low - EDGE_MARGIN, high + EDGE_MARGIN, low / 4, high / 4, low / 8, high / 8]
+    return np.append(high / 4, np.random.default_rng(seed).choice(choices, count - 1))
+
+
+def with_old_logprobs(
+    sequences: Sequence[TrainSequence], solved: Sequence[TrainSequence]
+) -> list[TrainSequence]:
+    """Takes them from `solved`, the same sequences as the reference was given."""
+    pairs = zip(sequences, solved, strict=True)
+    return [replace(sequence, old_logprobs=copy(other.old_logprobs)) for sequence, other in pairs]
 
 
 def pair_of(tokens: Any) -> Any:

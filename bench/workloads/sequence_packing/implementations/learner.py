@@ -53,6 +53,8 @@ class Learner:
             raise Unavailable("its threads order each host's rollouts differently; use one node")
         if training.shape.experts and mesh.devices.flat[0].platform == "gpu":
             raise Unavailable("under its mesh, Tunix's experts run a TPU kernel; use a dense model")
+        if training.settings.off_policy:
+            raise Unavailable("it scores the old policy itself; use workload.off_policy=false")
         self._settings = settings = training.settings
         self._strangers = threading.enumerate()
         self._cluster = _Cluster(

@@ -52,12 +52,11 @@ class Padded(_Rows):
         widths = (training.settings.prompt_limit, training.settings.response_limit)
         most_rows = min(training.micro_batch_rows, training.rows_that_fit(sum(widths)))
         for rows, members in micro_batches(sequences, most_rows, self._shards):
-            examples.append(example := blank_example(rows, *widths))
+            examples.append(example := blank_example(rows, *widths, training.settings.off_policy))
             for row, sequence in enumerate(members):
                 example.prompt_ids[row, -len(sequence.prompt) :] = sequence.prompt
                 example.completion_ids[row, : len(sequence.completion)] = sequence.completion
-                example.completion_mask[row, : len(sequence.completion)] = 1
-                example.advantages[row] = sequence.advantage
+                _mark_completion(example, row, 0, sequence)
         return self._step(examples)
 
 
@@ -75,10 +74,17 @@ class Bucketed(_Rows):
             if self._tokens:
                 most_rows = min(most_rows, self._shards * self._tokens // width)
             for rows, members in micro_batches(bucket, most_rows, self._shards):
-                examples.append(example := blank_example(rows, 1, width - 1))
+                examples.append(example := blank_example(rows, 1, width - 1, settings.off_policy))
                 for row, sequence in enumerate(members):
                     tokens = np.concatenate([sequence.prompt, sequence.completion])
-                    example.prompt_ids[row], example.advantages[row] = tokens[0], sequence.advantage
+                    example.prompt_ids[row] = tokens[0]
                     example.completion_ids[row, : len(tokens) - 1] = tokens[1:]
-                    example.completion_mask[row, len(sequence.prompt) - 1 : len(tokens) - 1] = 1
+                    _mark_completion(example, row, len(sequence.prompt) - 1, sequence)
         return self._step(examples)
+
+
+def _mark_completion(example: Any, row: int, start: int, sequence: TrainSequence) -> None:
+    places = (row, slice(start, start + len(sequence.completion)))
+    example.completion_mask[places], example.advantages[row] = 1, sequence.advantage
+    if sequence.old_logprobs is not None:
+        example.old_per_token_logps[places] = sequence.old_logprobs

@@ -56,11 +56,14 @@ class _BucketedStep(PackedStep):
     ) -> Batch:
         """One sequence to a row. Its padding comes last, where causal attention hides it."""
         tokens, (weights, advantages) = np.zeros(shape, np.int32), np.zeros((2, *shape), np.float32)
+        old_logprobs = np.full_like(weights, np.nan)
         for row, sequence in enumerate(sequences):
             tokens[row, : len(sequence)] = np.concatenate([sequence.prompt, sequence.completion])
             predicting = (row, slice(len(sequence.prompt) - 1, len(sequence) - 1))
             weights[predicting] = 1 / (total * len(sequence.completion))
             advantages[predicting] = sequence.advantage
+            if sequence.old_logprobs is not None:
+                old_logprobs[predicting] = sequence.old_logprobs
         rows = Packs(
             tokens=tokens,
             positions=np.indices(shape, np.int32)[1],
@@ -68,7 +71,7 @@ class _BucketedStep(PackedStep):
             targets=np.roll(tokens, -1, axis=1),
             weights=weights,
             advantages=advantages,
-            old_logprobs=np.full_like(weights, np.nan),
+            old_logprobs=old_logprobs,
         )
         if self._capability >= CUDNN_MASKS:  # whole rows need neither a mask nor offsets
             return rows, Spans(np.full(shape[0], shape[1], np.int32), None)

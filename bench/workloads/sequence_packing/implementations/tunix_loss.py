@@ -33,7 +33,7 @@ def grpo_config(settings: SequencePacking, **more: Any) -> Any:
     return config
 
 
-def blank_example(rows: int, prompt_width: int, completion_width: int) -> Any:
+def blank_example(rows: int, prompt_width: int, completion_width: int, off_policy: bool) -> Any:
     """On the host. Rows that stay blank count for nothing."""
     prompts, completions = (
         np.full((rows, n), PAD_ID, np.int32) for n in (prompt_width, completion_width)
@@ -45,7 +45,7 @@ def blank_example(rows: int, prompt_width: int, completion_width: int) -> Any:
         completion_mask=np.zeros_like(completions),
         advantages=np.zeros(rows, np.float32),
         ref_per_token_logps=None,
-        old_per_token_logps=None,
+        old_per_token_logps=np.zeros_like(completions, np.float32) if off_policy else None,
     )
 
 
