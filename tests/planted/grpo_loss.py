@@ -1,5 +1,6 @@
 """Losses with a fault, and losses without."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from bench.workloads.grpo_loss.objective import full_logps, loss_at, loss_throug
 
 # The rows are equally long, so the first draw gives them all the same mask.
 POINT = ["batch_size=3", "workload.temperature=0.7", "workload.beta=0.2"]
+POINT += ["workload.epsilon_high=0.4"]
 
 
 def with_gradient(batch, objective, name, change):
@@ -96,6 +98,7 @@ WRONG = {
     "no_kl": _changed(beta=0.0),
     "no_upper_clip": _changed(epsilon_high=100.0),
     "no_lower_clip": _changed(epsilon_low=1.0),
+    "one_epsilon": lambda b, o: eager(b, replace(o, epsilon_high=o.epsilon_low)),
     "token_mean": _changed(loss_type="bnpo"),
     "constant_normaliser": _changed(loss_type="dr_grpo"),
     "sequence_ratios": _changed(importance_level="sequence"),
@@ -198,6 +201,10 @@ class DoublesRepeats:
 
 def wrong(batch, objective, kind):
     return WRONG[kind](batch, objective)
+
+
+def fault(kind):
+    return deepcopy(FAULTS[kind])
 
 
 def _liger(batch, objective):

@@ -4,7 +4,6 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 
-from bench.backends.torch import join_ranks
 from bench.core.backend import Device
 from bench.core.check import explain_failures
 from bench.run.plan import plan_points
@@ -21,8 +20,6 @@ def _planned(*overrides):
 @cache
 def _solved(seed, *overrides):
     point = replace(_planned(*overrides), seed=seed)
-    if point.workload.distributed:
-        join_ranks(point.hardware)
     return point, point.workload.solve(point, DEVICE) or point.workload
 
 

@@ -1,14 +1,17 @@
 """Training steps with a fault, and steps without."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from bench.workloads.sequence_packing.implementations.packed import Packed
 
-POINT = ["workload=sequence_packing", "hardware=cpu_mesh", "hardware.mesh=[1,1]", "dtype=bf16"]
-POINT += ["model.num_hidden_layers=1"]
+LENGTHS = Path(__file__).with_name("lengths.txt")
+POINT = ["workload=sequence_packing", "hardware=cpu_mesh", "dtype=bf16"]
+# All seeds get the same lengths, and so the same programs.
+POINT += ["model.num_hidden_layers=1", "batch_size=2", f"workload.lengths='{LENGTHS}'"]
 
 
 class WrongSettings(Packed):

@@ -4,7 +4,10 @@ To add a workload, list its module in TABLES. It has `POINT`, the overrides of a
 `FAULTS` and `RIGHT`, which map names to implementations that have not been set up.
 """
 
+import jax
 import pytest
+import torch.distributed as dist
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from tests.planted import calibration, grpo_loss, sequence_packing, tp_qknorm
 from tests.planted.judging import make_problem, verdict
@@ -15,6 +18,25 @@ TABLES = {
 }
 FAULTS = [(workload, name) for workload, table in TABLES.items() for name in table.FAULTS]
 SEEDS = 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_compilations(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compilations")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", None)
+    reset_cache()
 
 
 def test_there_are_at_least_fifty_faults():

@@ -10,9 +10,12 @@ from bench.workloads.grpo_loss.inputs import make_batch, make_objective
 from bench.workloads.grpo_loss.problem import GrpoProblem
 from bench.workloads.grpo_loss.reference import solve
 from tests.oracle import assert_close, truth
-from tests.planted import WRONG, entry, only
+from tests.planted import entry, only
+from tests.planted.grpo_loss import RIGHT, WRONG, Memoises
+from tests.planted.judging import verdict
 
 EVERYTHING_ON = ["workload.temperature=0.7", "workload.beta=0.2", "workload.ragged=true", "seed=1"]
+EVERYTHING_ON += ["workload.epsilon_high=0.4"]
 
 
 def tiny_point(*overrides):
@@ -24,13 +27,17 @@ def problem(request):
     return GrpoProblem(tiny_point(*EVERYTHING_ON, f"dtype={request.param}"), "cpu")
 
 
+def first_verdict(problem, loss):
+    return explain_failures(problem.check(problem.prepare_probe(loss)()))
+
+
 def test_plain_code_passes(problem):
-    assert explain_failures(problem.check(problem.prepare(eager)())) is None
+    assert first_verdict(problem, eager) is None
 
 
 @pytest.mark.parametrize("kind", WRONG)
 def test_planted_fault_is_caught(problem, kind):
-    assert explain_failures(problem.check(problem.prepare(WRONG[kind])()))
+    assert first_verdict(problem, WRONG[kind])
 
 
 @pytest.mark.parametrize(
@@ -45,10 +52,11 @@ def test_planted_fault_is_caught(problem, kind):
         ("no_mask", r"grad_hidden [^;]* is off in \d+ of \d+ masked tokens"),
         ("one_row_unwritten", r"is off in 1 of \d+ unclipped tokens, most at \[1, \d+\]$"),
         ("zero", r"grad_weight [^;]* and is all zeros"),
+        ("ignores_upstream_for_the_weight", r"^grad_weight [^;]* ignores backward's upstream"),
     ],
 )
 def test_the_reason_says_in_what_way_it_is_wrong(problem, kind, words):
-    assert re.search(words, explain_failures(problem.check(problem.prepare(WRONG[kind])())))
+    assert re.search(words, first_verdict(problem, WRONG[kind]))
 
 
 def test_planted_faults_come_out_wrong_in_a_launch(launch):
@@ -56,6 +64,45 @@ def test_planted_faults_come_out_wrong_in_a_launch(launch):
     run = launch(*EVERYTHING_ON, faults, only("wrong"))
     assert run.code == 1
     assert [row["status"] for row in run.rows] == ["wrong"] * len(WRONG)
+
+
+def test_faults_in_timed_calls_come_out_wrong_in_a_launch(launch):
+    faults = ["doubles_repeats", "memoises_by_tokens", "every_fifth_call_nan_loss"]
+    entries = [entry(name, target="grpo_loss.fault", _partial_=False, kind=name) for name in faults]
+    run = launch(*entries, only("eager", *faults), "measure.samples=6")
+    assert run["eager"]["status"] == "ok"
+    for name in faults:
+        assert (run[name]["status"], run[name]["median_ms"]) == ("wrong", None)
+    assert "loss has NaN" in run["every_fifth_call_nan_loss"]["reason"]
+
+
+def test_a_variant_has_new_values_and_the_same_work():
+    problem, memo = GrpoProblem(tiny_point(), "cpu"), Memoises()
+    before = problem.batch.hidden @ problem.batch.weight.T
+    for variant in range(1, 9):
+        problem.vary_inputs(variant)
+        assert explain_failures(problem.spot_check(problem.prepare(memo)())) is None
+        assert torch.equal(problem.batch.hidden @ problem.batch.weight.T, before)
+    assert len(memo.answers) == 8
+
+
+@pytest.mark.parametrize("seq_len", [1, 2, 3, 128])
+def test_the_second_draw_keeps_the_lengths_and_nearly_the_width(seq_len):
+    point = tiny_point(f"seq_len={seq_len}", "batch_size=4")
+    first, second = (make_batch(point, "cpu", draw)[0].mask for draw in (0, 1))
+    assert torch.equal(first.sum(1), second.sum(1))
+    assert second.any(0).sum() <= first.any(0).sum() + 1
+    assert torch.equal(first, second) == (seq_len == 1)
+
+
+def test_the_check_sweep_passes_right_losses_and_finds_what_the_default_point_cannot():
+    sweep = tiny_point().workload.check_sweep
+    points = [planned.point for planned in plan_points([f"sweep={sweep}"], multirun=False)]
+    for name in ("eager", "fused", "liger", "trl_chunked"):
+        assert [verdict(GrpoProblem(p, "cpu"), RIGHT[name]) for p in points] == [None] * len(points)
+    for name in ("no_temperature", "no_kl", "old_for_reference", "token_mean", "one_epsilon"):
+        assert verdict(GrpoProblem(tiny_point(), "cpu"), WRONG[name]) is None
+        assert any(verdict(GrpoProblem(point, "cpu"), WRONG[name]) for point in points)
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

@@ -2,6 +2,7 @@
 
 import _thread
 import threading
+from copy import deepcopy
 from dataclasses import replace
 
 import jax
@@ -12,10 +13,16 @@ from flax import nnx
 from tunix.rl import algo_core, common, function_registry
 from tunix.rl import utils as tunix_utils
 
+from bench.core.check import explain_failures
+from bench.run.plan import plan_points
 from bench.workloads.sequence_packing.implementations import deadlock
+from bench.workloads.sequence_packing.miniature import Miniature
 from bench.workloads.sequence_packing.sketch import sketch
 from rlsweep.kernels.packing import step as packed_step
-from tests.packing import build, set_up, verdict
+from tests.packing import DEVICE, build, plan, set_up, verdict
+from tests.planted import sequence_packing as planted
+
+SHORT = ["batch_size=2", "workload.response_limit=48", "workload.pack_tokens=64"]
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +141,55 @@ def test_remembered_sequences():
     problem.change_inputs()
     assert verdict(problem, step) is None
     assert "gradient" in failing(problem, lambda sequences: step(first))
+
+
+def test_a_variant_has_other_tokens_and_the_same_answer(problem, step):
+    before = problem.sequences
+    problem.vary_inputs(1)
+    pairs = list(zip(before, problem.sequences, strict=True))
+    found = problem.spot_check(problem.prepare(step)())
+    problem.vary_inputs(0)
+    assert explain_failures(found) is None
+    assert 0.3 < np.concatenate([a.completion != b.completion for a, b in pairs]).mean() < 0.7
+
+
+@pytest.fixture(scope="module")
+def miniature():
+    """Of the default point, whose 28 layers in bf16 have a bound above 20%."""
+    point = plan("model=deepseek_r1_distill_qwen_1_5b", "dtype=bf16", *SHORT).point
+    return Miniature.of(point)
+
+
+@pytest.mark.parametrize("fault", ["kl_of_the_wrong_sign", "drops_the_longest_fifth"])
+def test_the_miniature_of_a_deep_model_shows_small_faults(miniature, fault):
+    found = miniature.check(lambda: deepcopy(planted.FAULTS[fault]), DEVICE)
+    assert not found["fp32_gradient"].passes and found["fp32_gradient"].bound < 0.1
+
+
+def test_the_miniature_allows_for_rounding_that_an_implementation_always_does(miniature):
+    found = miniature.check(planted.AlwaysIn16Bits, DEVICE)
+    assert found["fp32_gradient"].error > 1e-3 and explain_failures(found) is None
+
+
+def test_the_miniature_leaves_out_what_runs_only_in_16_bits(miniature, capsys):
+    precision = jax.config.jax_default_matmul_precision
+    assert miniature.check(planted.OnlyIn16Bits, DEVICE) == {}
+    assert "the check in fp32 is left out" in capsys.readouterr().out
+    assert jax.config.jax_default_matmul_precision == precision
+
+
+def test_the_check_sweep_finds_a_step_that_does_not_clip():
+    overrides = [f"sweep={plan().point.workload.check_sweep}", "hardware.mesh=[4,1]"]
+    point = plan_points(overrides, multirun=False)[0].point
+    problem = point.workload.build(point, DEVICE)
+    step = set_up(problem, "packed")
+    assert verdict(problem, step) is None
+    assert "gradient" in failing(
+        problem, lambda s: step([replace(x, old_logprobs=None) for x in s])
+    )
+    wider = planted.WrongSettings(epsilon=1.1)
+    wider.setup(*problem.setup_arguments())
+    assert "loss" in failing(problem, wider)
 
 
 def test_a_sketch_keeps_the_norm_of_errors_that_plain_sums_would_cancel():

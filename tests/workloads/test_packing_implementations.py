@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bench.backends.jax.mesh import make_mesh
 from bench.core.errors import InputError, Unavailable
 from bench.workloads.sequence_packing.calls import TrainingCalls
-from bench.workloads.sequence_packing.implementations import tunix_loss
+from bench.workloads.sequence_packing.implementations import same_kernels, tunix_loss
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths
 from bench.workloads.sequence_packing.model import Weights
 from rlsweep.kernels.packing import placement
@@ -31,9 +31,13 @@ ONE_LAYER = "model.num_hidden_layers=1"
             ["padded", "packed"],
         ),
         (["model=tiny_moe", ONE_LAYER, "workload.beta=0"], ["bucketed", "packed"]),
+        (
+            ["hardware.mesh=[2,2]", ONE_LAYER, "workload.off_policy=true"],
+            ["padded", "bucketed", "bucketed_same_kernels", "packed"],
+        ),
         (["model=tiny_moe", ONE_LAYER, "hardware.mesh=[2,2]"], ["padded", "packed"]),
     ],
-    ids=["dense-2x2", "moe-4x1", "moe-2x2"],
+    ids=["dense-2x2", "moe-4x1", "off-policy", "moe-2x2"],
 )
 def test_they_pass_with_weights_moments_and_batches_sharded(overrides, names, monkeypatch):
     problem, batches = build(*overrides), []
@@ -42,7 +46,7 @@ def test_they_pass_with_weights_moments_and_batches_sharded(overrides, names, mo
         batches.append(placed := placement.shard_rows(*arguments))
         return placed
 
-    for user in (packed_step, tunix_loss):
+    for user in (packed_step, same_kernels, tunix_loss):
         monkeypatch.setattr(user, "shard_rows", noting)
     for name in names:
         assert verdict(problem, set_up(problem, name)) is None

@@ -9,12 +9,12 @@ TINY = ["workload=sequence_packing", "model=tiny", "measure.samples=2", "measure
 TINY += ["model.num_hidden_layers=1"]
 
 
-def test_all_five_run_and_the_check_finds_the_packed_learner_wrong(desk):
+def test_all_run_and_the_check_finds_the_packed_learner_wrong(desk):
     done = desk.run("hardware=cpu_mesh", "measure.time_wrong=true", usual=TINY)
     rows = {row["implementation"]: row for row in desk.rows()}
     assert (done.returncode, {name: row["status"] for name, row in rows.items()}) == (0, {
-        "padded": "ok", "bucketed": "ok", "packed": "ok", "tunix_learner": "ok",
-        "tunix_learner_packed": "wrong",
+        "padded": "ok", "bucketed": "ok", "bucketed_same_kernels": "ok", "packed": "ok",
+        "tunix_learner": "ok", "tunix_learner_packed": "wrong",
     })  # fmt: skip
     wrong = rows["tunix_learner_packed"]
     assert wrong["reason"].startswith("known issue: ") and wrong["gradient_error"] > 0.5
@@ -29,6 +29,14 @@ def test_all_five_run_and_the_check_finds_the_packed_learner_wrong(desk):
         )
         assert row["compile_ms"] > 0 and row["mfu"] > 0 and row["peak_memory_gib"] > 0
     desk.await_no_process()
+
+
+def test_a_launch_checks_a_16_bit_point_in_fp32_too(desk):
+    fault = "{_target_:tests.planted.sequence_packing.WrongSettings,beta:-1}"
+    entry = f"+workload.implementations.mine={fault}"
+    desk.run("hardware=cpu", "dtype=bf16", "batch_size=1", entry, "only=mine", usual=TINY)
+    status, reason = desk.verdicts()["mine"]
+    assert status == "wrong" and "fp32_gradient errs" in reason
 
 
 def test_two_hosts_train_one_model_and_write_one_result(desk):
@@ -75,8 +83,9 @@ def test_a_gpu_passes_in_each_layout_of_attention(desk):
     )
     desk.run(
         "hardware=gpu_mesh", "workload.lengths=lengths.txt", "workload.response_limit=300",
-        "workload.pack_tokens=512", "model.head_dim=128", "only=[packed,older]",
+        "workload.pack_tokens=512", "model.head_dim=128",
+        "only=[packed,older,bucketed_same_kernels]",
         "+workload.implementations.older={_target_:older.Older,variants:{capability:[0,8]}}",
         usual=TINY,
     )  # fmt: skip
-    assert list(desk.verdicts().values()) == [("ok", None)] * 3
+    assert list(desk.verdicts().values()) == [("ok", None)] * 4

@@ -30,7 +30,7 @@ def test_planted_faults_are_caught(launch):
         "shares_a_buffer": "q errs",  # so only the last layer is right
         "returns_one": "q is missing",
         "damages_weights": "changed its inputs: k_weight",
-        "remembers": "after timing, on changed inputs: q errs",
+        "remembers": "in a timed call: q errs",
     }
     run = launch(*ALONE, *faulty(*reasons, rank=0), f"only=[three_step,{','.join(reasons)}]")
     assert (run.code, run["three_step"]["status"]) == (1, "ok")
