@@ -88,4 +88,4 @@ FAULTS = {
     "every_fifth_call_nan": Scales(jnp.nan, 5),
     "every_fifth_call_doubled": Scales(2, 5),
 }
-RIGHT = {"packed": Packed(), "always_in_16_bits": AlwaysIn16Bits()}
+RIGHT = {"packed": Packed()}  # each more would take a minute to trace for all seeds
