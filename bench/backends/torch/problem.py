@@ -23,6 +23,9 @@ class TensorProblem:
     or a dict of them. Each timed call gets a new draw, so all draws must be the same work.
     """
 
+    _expected: dict[str, Tensor]
+    _bounds: dict[str, float]
+
     def __init__(
         self,
         point: Point,

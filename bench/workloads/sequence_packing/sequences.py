@@ -66,4 +66,5 @@ def pair_of(tokens: Any) -> Any:
 
 
 def _twins(tokens: NDArray[np.int32], vocab_size: int) -> NDArray[np.int32]:
-    return np.minimum(4 * pair_of(tokens) - 1 - tokens, vocab_size - 1).astype(np.int32)
+    """The last token may have none, and then stays."""
+    return np.minimum(np.where(tokens % 2, tokens + 1, tokens - 1), np.int32(vocab_size - 1))

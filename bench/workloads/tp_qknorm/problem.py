@@ -78,7 +78,8 @@ class QkNormProblem:
     def spot_check(self, outputs: Outputs) -> dict[str, Deviation]:
         """Judges evenly spaced tokens of all layers at once, and other tokens each time."""
         step = -(-self._sizes.tokens // SPOT_ROWS)
-        rows, checked = slice(hash((self._variant, step)) % step, None, step), {}
+        rows = slice(hash((self._variant, step)) % step, None, step)
+        checked: dict[str, Deviation] = {}
         for side, layers in enumerate(zip(*map(_as_pair, outputs.layers), strict=True)):
             if any(find_defect(found, self._stacks[side].shape[1:]) for found in layers):
                 return self.check(outputs)
