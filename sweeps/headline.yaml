@@ -19,6 +19,6 @@ parts:
     grid: {batch_size: [1, 64, 1024, 16384]}
   - set:
       workload: sequence_packing
-      only: [padded, bucketed, packed]
+      only: [padded, bucketed, bucketed_same_kernels, packed]
       measure.samples: 6
       measure.warmup: 0

@@ -48,8 +48,8 @@ workload:
     bucketed_same_kernels:
       _target_: bench.workloads.sequence_packing.implementations.same_kernels.BucketedSameKernels
       buckets: ${if_tiny:2,6}
-      tokens: 16384             # at most, in a micro-batch, for each shard of fsdp
-      wave: 4                   # micro-batches that pass through a layer before the next
+      tokens: 12288             # at most, in a micro-batch, for each shard of fsdp
+      wave: 8                   # micro-batches that pass through a layer before the next
       requires: *tunix
     packed:
       _target_: bench.workloads.sequence_packing.implementations.packed.Packed

@@ -18,7 +18,7 @@ from rlsweep.kernels.packing.step import Batch, _Totals
 
 
 class BucketedSameKernels:
-    def __init__(self, buckets: int = 6, tokens: int = 16384, wave: int = 4) -> None:
+    def __init__(self, buckets: int = 6, tokens: int = 12288, wave: int = 8) -> None:
         self._make_step = partial(_BucketedStep, buckets, tokens, wave=wave)
 
     def setup(self, model: Any, optimizer: Any, mesh: Mesh, training: Training) -> None:
