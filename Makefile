@@ -3,9 +3,10 @@ BIN := .venv/bin
 # One at a time, under make --jobs.
 APT := flock Makefile $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 TEST_ENV := OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup"
+PYTEST := $(TEST_ENV) $(BIN)/pytest --numprocesses 2 --dist worksteal
 export CHROMIUM ?= $(firstword $(shell which chromium chromium-browser google-chrome) chromium)
 
-.PHONY: install chromium run test test-slurm
+.PHONY: install chromium run lint check test test-slurm
 
 install: .venv/installed
 
@@ -22,12 +23,17 @@ run: install
 chromium:
 	@command -v $(CHROMIUM) >/dev/null || { $(APT) update && $(APT) install --no-install-recommends chromium fonts-dejavu-core; }
 
-test: install chromium
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(TEST_ENV) $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+check: lint
+	$(PYTEST) -m 'not slow and not slurm'
+
+test: lint chromium
+	$(PYTEST)
 
 # Debian's packages. The tests start daemons of their own, on loopback.
 /usr/sbin/slurmctld:

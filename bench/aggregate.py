@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.core.command import parse_arguments, run_command, warn
+from bench.core.command import command_line, parse_arguments, run_command, warn
 from bench.core.errors import InputError, require_choice
 from bench.core.files import write_atomically
 from bench.core.result import RESULT_FILE
@@ -31,7 +31,8 @@ def main(argv: list[str]) -> int:
     if name in FILE_FORMATS and not output and sys.stdout.isatty():
         raise InputError(f"--format {name}: needs a file; add --output report.{name}")
 
-    report = _select(load_report(arguments.folders, warn, arguments.baseline), arguments)
+    report = load_report(arguments.folders, warn, arguments.baseline, owns_process=True)
+    report = _select(report, arguments)
     if output:
         _write("--output", output, _render(report, name, arguments.where))
     elif name == "table":
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m bench.aggregate", description=__doc__)
+    parser = argparse.ArgumentParser(command_line("aggregate"), description=__doc__)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR")
     add(

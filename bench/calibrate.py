@@ -10,6 +10,7 @@ from pathlib import Path
 from bench.core.command import (
     EXIT_FAILED,
     EXIT_INTERRUPTED,
+    command_line,
     parse_arguments,
     run_command,
     warn,
@@ -20,14 +21,15 @@ from bench.report import calibration, grid
 from bench.report.calibration import TWINS, Section
 from bench.report.load import load_report
 from bench.report.rows import Report
-from bench.run import store
 from bench.run.cli import launch
+from bench.run.messages import DeviceQuery
+from bench.run.output import store
 from bench.run.plan import Planned, plan_points
-from bench.run.survey import Question, survey
+from bench.run.pool.probes import device_info
 from bench.sweep.setting import Setting
 
 PARTS = ("timers", "noise")
-OWN_KEYS = ("sweep", "output_dir", "resume", "dry_run", "find_max", "measure.replicates")
+OWN_KEYS = ("sweep", "output_dir", "resume", "dry_run", "debug", "find_max", "measure.replicates")
 
 
 class _Stopped(Exception):
@@ -58,7 +60,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m bench.calibrate", description=__doc__)
+    parser = argparse.ArgumentParser(command_line("calibrate"), description=__doc__)
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="the point whose noise is measured")
     add("--runs", type=int, default=40, help="fresh processes; 40 by default")
@@ -70,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 def _timers(planned: Planned, folder: Path) -> Section:
     (kernel,) = plan_points(["workload=calibration"], multirun=False)
     is_on_cpu = planned.point.hardware.device == "cpu"
-    if is_on_cpu or survey(Question.of(kernel.point), None).device.kind != "gpu":
+    if is_on_cpu or device_info(DeviceQuery.of(kernel.point), None).device.kind != "gpu":
         return Section("Timers", {}, "Not measured: CUPTI and these timers need a CUDA GPU.", None)
     return calibration.timers(_launch(["sweep=calibration"], folder))
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.core.command import EXIT_FAILED, parse_arguments, run_command, warn
+from bench.core.command import EXIT_FAILED, command_line, parse_arguments, run_command, warn
 from bench.core.errors import InputError, require_choice
 from bench.core.point import as_typed
 from bench.report.gate.formats import FORMATS, Comparison, show_comparison
@@ -21,7 +21,8 @@ def main(argv: list[str]) -> int:
     arguments = parse_arguments(_parser(), argv)
     require_choice("--format", arguments.format, FORMATS)
     limits = Limits(arguments.threshold, arguments.memory_threshold, arguments.noise_floor)
-    old, new = (load_report([folder], warn) for folder in (arguments.old, arguments.new))
+    folders = arguments.old, arguments.new
+    old, new = (load_report([folder], warn, owns_process=True) for folder in folders)
     for expression in arguments.where:
         condition = row_condition(expression, [old, new])
         old, new = old.where(condition), new.where(condition)
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m bench.compare", description=__doc__)
+    parser = argparse.ArgumentParser(command_line("compare"), description=__doc__)
     add = parser.add_argument
     add("old", type=Path, metavar="OLD", help="a folder of results")
     add("new", type=Path, metavar="NEW")

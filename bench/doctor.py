@@ -1,19 +1,21 @@
 """Says which workloads and implementations can run here, and how to install the others."""
 
 import argparse
+import re
 import sys
+import textwrap
 
-from bench.core.command import EXIT_FAILED, parse_arguments, run_command
+from bench.core.command import EXIT_FAILED, TEXT_WIDTH, command_line, parse_arguments, run_command
 from bench.core.errors import InputError
 from bench.core.point import Point
-from bench.run.compose import compose_config, composing, group_options, to_point
 from bench.run.entries import select_entries
-from bench.run.probe import find_obstacles
-from bench.run.survey import Question, survey
+from bench.run.messages import DeviceQuery
+from bench.run.plan.compose import compose_config, composing, group_options, to_point
+from bench.run.pool.probes import device_info, find_obstacles
 
 
 def main(argv: list[str]) -> int:
-    parse_arguments(argparse.ArgumentParser("python -m bench.doctor", description=__doc__), argv)
+    parse_arguments(argparse.ArgumentParser(command_line("doctor"), description=__doc__), argv)
     with composing():
         points = [to_point(compose_config([f"workload={w}"])) for w in group_options("workload")]
     can_run = [_examine(point) for point in points]
@@ -23,15 +25,15 @@ def main(argv: list[str]) -> int:
 def _examine(point: Point) -> bool:
     workload = point.workload
     try:
-        found = survey(Question.of(point), None)
+        found = device_info(DeviceQuery.of(point), None)
         if found.obstacle:
             raise InputError(found.obstacle)
     except InputError as error:
-        print(f"{workload.name}: cannot run: {error}")
+        _show(f"{workload.name}: cannot run: {error}")
         return False
     device = found.device
-    print(f"{workload.name} on {device.name}, {device.memory_bytes / 2**30:.0f} GiB, {found.dtype}")
-    print(f"  with {_spell(device.versions)}", flush=True)
+    _show(f"{workload.name} on {device.name}, {device.memory_bytes / 2**30:.0f} GiB, {found.dtype}")
+    _show(f"  with {_spell(device.versions)}")
     entries = select_entries(workload.implementations, list(workload.implementations))
     obstacles = find_obstacles(point, entries)
     width = max(len(entry.name) for entry in entries)
@@ -40,8 +42,15 @@ def _examine(point: Point) -> bool:
         state = (
             f"unavailable  {obstacle}" if obstacle else f"ready        {_spell(entry.versions())}"
         )
-        print(f"  {entry.name:{width}}  {state}".rstrip())
+        _show(f"  {entry.name:{width}}  {state}")
     return not all(obstacles.values())
+
+
+def _show(line: str) -> None:
+    """Wraps a long line, but keeps an install command whole so that it can be pasted."""
+    glued = re.sub(r"\S+ install [^;,]*", lambda command: command[0].replace(" ", "\0"), line)
+    wrapped = textwrap.fill(glued, TEXT_WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
+    print(wrapped.replace("\0", " "), flush=True)
 
 
 def _spell(versions: dict[str, str]) -> str:

@@ -16,6 +16,7 @@ find_max: null      # seq_len or batch_size: search for the largest that runs
 resume: false       # skip what output_dir already holds
 dry_run: false      # list the points and stop
 profile: false      # trace one more call of each implementation, and list its top kernels
+debug: false        # run in the launcher's own process, and store nothing
 
 hydra:
   # rlsweep names the points' folders itself, inside one folder for the launch.
@@ -32,12 +33,13 @@ hydra:
     template: |
       rlsweep: benchmark sweeps for the hot paths of LLM reinforcement learning.
 
-      Usage: rlsweep [-m] [GROUP=OPTION ...] [KEY=VALUE ...]     (in a checkout: python launch.py)
+      Usage: ${command_line:} [-m] [GROUP=OPTION ...] [KEY=VALUE ...]
+
+      Workloads
+      ${workload_help:}
 
       Groups
-      $APP_CONFIG_GROUPS
-      Sweeps
-      ${sweep_names:}
+      ${option_help:}
 
       Keys
       sweep=NAME, sweep=PATH             a sweep file; other overrides win over it
@@ -52,22 +54,24 @@ hydra:
       hardware.mesh=[2,2]                (fsdp, tp) of tpu_mesh, gpu_mesh or cpu_mesh
       hydra/launcher=slurm               one Slurm job for each point
       dry_run, profile                   list the points; write traces
+      debug=true                         run in this process, for breakpoint(); store nothing
       workload.*, model.*, measure.*     see them all with --cfg job
 
       Examples
-      rlsweep workload=grpo_loss model=tiny
-      rlsweep workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
-      rlsweep workload=rollout model=qwen2_5_1_5b
-      rlsweep workload=generation model=opt_6_7b -m batch_size=1,8,32
-      rlsweep workload=tp_qknorm hardware=multi_gpu hardware.world_size=8 -m batch_size=1,1024
-      rlsweep workload=sequence_packing model=tiny hardware=cpu_mesh
-      rlsweep sweep=grpo_seq_len resume=true
-      rlsweep model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
-      rlsweep 'only=[eager,fused]' workload.beta=0.04 measure=quick
-      rlsweep '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
-      python -m bench.aggregate outputs/ --output report.html
-      python -m bench.compare old/ new/
-      python -m bench.calibrate
-      python -m bench.doctor
+      ${command_line:} workload=grpo_loss model=tiny
+      ${command_line:} workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
+      ${command_line:} workload=rollout model=qwen2_5_1_5b
+      ${command_line:} workload=generation model=opt_6_7b -m batch_size=1,8,32
+      ${command_line:} workload=tp_qknorm hardware=multi_gpu hardware.world_size=8 -m batch_size=1,1024
+      ${command_line:} workload=sequence_packing model=tiny hardware=cpu_mesh
+      ${command_line:} sweep=grpo_seq_len resume=true
+      ${command_line:} model=hf model.id=Qwen/Qwen3-8B find_max=seq_len hardware.memory_limit_gib=24
+      ${command_line:} 'only=[eager,fused]' workload.beta=0.04 measure=quick
+      ${command_line:} '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
+      ${command_line:aggregate} outputs/ --output report.html
+      ${command_line:compare} old/ new/
+      ${command_line:calibrate}
+      ${command_line:doctor}
 
-      -m sweeps over comma-separated values. --hydra-help lists Hydra's own flags.
+      -m sweeps over comma-separated values. --version prints the release, and --hydra-help
+      lists Hydra's own flags.

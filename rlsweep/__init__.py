@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlsweep.kernels.errors import UnsupportedModel
+from rlsweep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rlsweep.kernels.decode.decoder import Generated, GraphDecoder

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from bench import aggregate
 from bench.run import cli
-from bench.run.processes import start_server
+from bench.run.pool.forked import start_server
 from tests.launching import Desk
 
 HAS_GPU = torch.cuda.is_available()
@@ -30,8 +30,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if {"launch", "desk"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 

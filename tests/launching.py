@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from bench.report.load import load_results
-from bench.report.rows import build_report
+from bench.report.formats import as_json
+from bench.report.load import load_report
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = ["--config-dir", "toy", "workload=toy", "measure.samples=2", "measure.warmup=0"]
@@ -122,4 +122,4 @@ class Desk:
         def refuse(message):
             raise AssertionError(message)
 
-        return build_report(load_results([self.folder], refuse)).frame().to_dict("records")
+        return json.loads(as_json(load_report([self.folder], refuse)))

@@ -5,7 +5,7 @@ import itertools
 from bench.core.backend import Ceilings
 from bench.core.result import Outcome, Result, Status
 from bench.core.workload import Work
-from bench.run.store import save_result
+from bench.run.output.store import save_result
 
 _serial = itertools.count()
 

@@ -1,10 +1,14 @@
 """What the harness needs from a framework on a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
+
+from bench.core.errors import Unavailable
+from bench.core.hardware import HardwareConfig
 
 CACHE_FLUSH_BYTES = 256 * 2**20
 
@@ -99,13 +103,13 @@ class Backend(Protocol):
     def measure_ceilings(self, dtype: str) -> Ceilings: ...
 
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
-        """One call's time, the device's work included, and its outputs."""
+        """Returns one call's time, the device's work included, and its outputs."""
 
     def record(self, call: Callable[[], Any]) -> Callable[[], tuple[Sample, Any]]:
-        """What times `call` again and again, without the host's share where the device allows."""
+        """Returns a function that times `call`, without the host's share if the device allows."""
 
-    def compile_ms(self) -> float:
-        """The time that this process has spent in the framework's compiler."""
+    def compile_ms(self) -> float | None:
+        """Returns this process's time in the framework's compiler, or None if it cannot tell."""
 
     def flush_cache(self) -> None: ...
 
@@ -122,9 +126,59 @@ class Backend(Protocol):
     def is_out_of_memory(self, error: BaseException) -> bool: ...
 
     def is_usable(self) -> bool:
-        """False after an error that leaves this process unable to use the device."""
+        """Returns False after an error that leaves this process unable to use the device."""
 
     def monitor(self) -> Monitor: ...
 
     def trace(self, path: Path) -> AbstractContextManager[list[Kernel] | None]:
         """A list is filled on exit with all the kernels, longest first."""
+
+
+class BackendPackage(Protocol):
+    """The module that a workload's `backend` names. It imports its framework only in functions.
+
+    Only `open_backend` is required. Whatever else a module leaves out is as written here.
+    """
+
+    # The process that workers fork from imports these modules, under this environment.
+    PRELOAD: Sequence[str] = ()
+    PRELOAD_ENV: Mapping[str, str] = {}
+    # If true, the reference and each implementation's check get a process of their own.
+    ISOLATES: bool = False
+
+    def open_backend(self, hardware: HardwareConfig) -> Backend:
+        """Raises Unavailable if the framework is missing."""
+        raise Unavailable("the backend has no open_backend")
+
+    def keeping_forkable(self) -> AbstractContextManager[None]:
+        """Surrounds an import made before workers fork, and raises if they no longer can."""
+        raise Unavailable("the backend has no keeping_forkable")
+
+    def start_driver(self, device_kind: str) -> None:
+        """Runs in a waiting worker. It must take no device memory, which another may still hold."""
+        return None
+
+    def share_compilations(self, folder: Path) -> None:
+        """Lets the processes that isolate one point share what they compile."""
+        return None
+
+    def join_ranks(self, hardware: HardwareConfig) -> dict[str, Any]:
+        """Joins the other ranks before `open_backend`, and returns the topology."""
+        raise Unavailable("the backend has no join_ranks, which ranks need")
+
+    def count_progress(self) -> tuple[int, ...]:
+        """Tells another thread how far a silent rank has got. The one with the least is blamed."""
+        return ()
+
+    def forget_job(self) -> None:
+        """Frees what a rank has kept of one point, before it serves the next."""
+        return None
+
+
+class _LoadedPackage(BackendPackage):
+    def __init__(self, name: str) -> None:
+        vars(self).update(vars(import_module(name)))
+
+
+def load_backend(name: str) -> BackendPackage:
+    return _LoadedPackage(name)

@@ -1,15 +1,18 @@
-"""How every command ends on bad input, Ctrl-C or a closed pipe."""
+"""How every command is spelled, and how it ends on bad input, Ctrl-C or a closed pipe."""
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 from bench.core.errors import InputError, printable, suggest
 
+TEXT_WIDTH = 100
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -51,6 +54,18 @@ def stopping_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def program_words(argv: Sequence[str]) -> list[str]:
+    """Returns the program as a user types it."""
+    return ["python", argv[0]] if argv[0].endswith(".py") else [Path(argv[0]).name]
+
+
+def command_line(subcommand: str = "") -> str:
+    """Spells the launch or a subcommand in the form that the user started this process with."""
+    if subcommand and sys.argv[0].endswith(".py"):
+        return f"python -m bench.{subcommand}"
+    return f"{shlex.join(program_words(sys.argv))} {subcommand}".rstrip()
 
 
 def warn(message: str) -> None:

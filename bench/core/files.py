@@ -1,9 +1,16 @@
-"""Writes that leave either the old file or the whole new one, and the files that ship."""
+"""Names files safely, writes them whole or not at all, and finds the ones that ship."""
 
 import os
+import re
 import secrets
 from functools import partial
 from pathlib import Path
+
+MAX_NAME_LENGTH = 100
+
+
+def safe_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text)[:MAX_NAME_LENGTH]
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:

@@ -47,6 +47,7 @@ class Point:
     resume: bool = False
     dry_run: bool = False
     profile: bool = False
+    debug: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -79,6 +80,11 @@ class Point:
             require_choice("find_max", self.find_max, sizes)
         self.hardware.validate()
         self._require_fitting_hardware()
+        if self.debug and (self.hardware.launcher or self.hardware.devices):
+            raise InputError(
+                "debug=true: runs in this process on one device; use hardware=cpu or "
+                "hardware=single_gpu, without hardware.devices"
+            )
         self.measure.validate()
         require_choice("workload.time_unit", self.workload.time_unit, TIME_UNITS)
         self.workload.validate(self)

@@ -141,6 +141,7 @@ class Workload:
 
     _target_: str = MISSING
     name: str = MISSING
+    description: str = ""  # one line for `--help`
     backend: str = MISSING  # the package that times it
     baseline: str = MISSING  # the implementation that `speedup` is relative to
     axes: list[str] = field(default_factory=list)  # the common axes that it uses

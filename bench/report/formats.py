@@ -8,17 +8,11 @@ from typing import Any
 
 from bench.report import display
 from bench.report.grid import markdown_table
-from bench.report.rows import COLUMNS, Contest, Report
+from bench.report.rows import COLUMN_TYPES, Contest, Report
 from bench.report.table import as_table
 from bench.report.text import markdown_text, spreadsheet_text
 
 WORD_COLUMNS = ("implementation", "status", "notes")
-# Of the fixed columns, which keep their type even where all are null.
-PARQUET_TYPES = {
-    **{name: "float64" if name.endswith(("_ms", "_gib")) else "string" for name in COLUMNS},
-    **dict.fromkeys(("seq_len", "batch_size", "samples", "runs"), "int64"),
-    **dict.fromkeys(("speedup", "floor_ratio"), "float64"),
-}
 
 
 def as_markdown(report: Report) -> str:
@@ -78,7 +72,7 @@ def as_parquet(report: Report) -> bytes:
 
     def typed(name: str, values: Sequence[Any]) -> pa.Array:
         try:
-            return pa.array(values, PARQUET_TYPES.get(name))
+            return pa.array(values, COLUMN_TYPES.get(name))
         except (pa.ArrowException, OverflowError, UnicodeError):  # they share no type
             return pa.array([None if v is None else _as_text(v) for v in values], "string")
 

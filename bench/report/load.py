@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,10 +29,15 @@ def load_results(paths: Sequence[Path], warn: Warn) -> list[Result]:
     return _once_each(((r.id, len(r.implementations), r) for r in found), paths)
 
 
-def load_report(paths: Sequence[Path], warn: Warn, baselines: Sequence[str] = ()) -> Report:
-    """The report of `load_results`, without ever holding those."""
+def load_report(
+    paths: Sequence[Path], warn: Warn, baselines: Sequence[str] = (), *, owns_process: bool = False
+) -> Report:
+    """Returns the report of `load_results`, without ever holding those in memory.
+
+    With `owns_process`, many files are read faster, by forking and by freezing the collector.
+    """
     files, found = list(_find(paths, warn)), []
-    with bulk_map(len(files)) as each:
+    with bulk_map(len(files)) if owns_process else nullcontext(map) as each:
         for file, runs in zip(files, each(_runs_or_refusal, files), strict=True):
             if isinstance(runs, InputError):
                 warn(f"{file}: skipped: {runs}")

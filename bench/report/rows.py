@@ -18,6 +18,12 @@ COLUMNS = (
     "seq_len", "batch_size", "dtype", "median_ms", "ci_low_ms", "ci_high_ms", "samples", "runs",
     "peak_memory_gib", "extra_memory_gib", "speedup", "floor_ratio", "flags",
 )  # fmt: skip
+# These columns keep their type even where all their values are null.
+COLUMN_TYPES = {
+    **{name: "float64" if name.endswith(("_ms", "_gib")) else "string" for name in COLUMNS},
+    **dict.fromkeys(("seq_len", "batch_size", "samples", "runs"), "int64"),
+    **dict.fromkeys(("speedup", "floor_ratio"), "float64"),
+}
 
 Row = dict[str, Any]  # by column; what was not measured is None or absent
 
@@ -89,10 +95,19 @@ class Report:
         return (list(map(row.get, columns)) for row in self.rows)
 
     def frame(self) -> "pd.DataFrame":
+        """Returns the rows in pandas. A missing number is NaN, or NA in a column of integers."""
         import pandas as pd  # slow to import, and most formats do without
 
-        # As objects, so that a missing value stays null and turns no integer into a float.
-        return pd.DataFrame(list(self.values()), columns=self.columns, dtype=object)
+        def typed(name: str) -> "pd.Series[Any]":
+            values = [row.get(name) for row in self.rows]
+            kinds = {type(value) for value in values} - {type(None)}
+            if COLUMN_TYPES.get(name) == "float64" or name in self.metric_columns:
+                return pd.Series(values, dtype="float64")
+            if kinds <= {int} and (kinds or COLUMN_TYPES.get(name) == "int64"):
+                return pd.Series(values, dtype="Int64")  # or one null would make them floats
+            return pd.Series(values)
+
+        return pd.DataFrame({name: typed(name) for name in self.columns})
 
     def where(self, keep: Callable[[Row], bool]) -> "Report":
         """These rows alone, with the speedups and winners that they had among all."""

@@ -1,1 +1,1 @@
-"""From a command line to results on disk."""
+"""Runs a sweep. Start with launch.py, which shows the whole way of a point."""

@@ -45,7 +45,7 @@ class Entry:
         return str(self.config["_target_"]).partition(".")[0]
 
     def versions(self) -> dict[str, str]:
-        """Of the required libraries that are installed."""
+        """Returns the versions of the required libraries that are installed."""
         names = (_parsed(text).name for text in self.requires)
         return {name: version for name in names if (version := _installed_version(name))}
 
@@ -53,7 +53,7 @@ class Entry:
         return self.install or shlex.join(["pip", "install", *self.requires])
 
     def obstacle(self, device: Device, as_ranks: bool = False) -> str | None:
-        """What is known, without importing it, to keep this from running."""
+        """Returns what keeps this from running, as far as is known without importing it."""
         obstacles = []
         if self.device not in (None, device.kind):
             hardware = f"multi_{self.device}" if as_ranks else HARDWARE_OF_DEVICE[str(self.device)]
@@ -70,7 +70,7 @@ class Entry:
 
 
 def select_entries(implementations: Mapping[str, Any], only: object) -> list[Entry]:
-    """In the configuration's order. `only` names entries, or single variants of them."""
+    """Returns the entries or variants that `only` names, in the configuration's order."""
     families = {str(name): _expand(str(name), config) for name, config in implementations.items()}
     if only is None:
         wanted = [str(name) for name, c in implementations.items() if c.get("enabled") is not False]

@@ -1,28 +1,70 @@
-"""What passes between the supervisor and a worker."""
+"""What the launcher and a worker send each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any, Self
 
+from bench.core.backend import Ceilings, Device
 from bench.core.point import Point
 from bench.core.result import Outcome
 from bench.run.entries import Entry
 
+Send = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class DeviceQuery:
+    """The settings of a point that decide which device it gets."""
+
+    backend: str
+    hardware: str
+    device: str
+    dtype: str
+    mesh: tuple[int, int] | None = None
+    nnodes: int = 1  # of the mesh
+
+    @classmethod
+    def of(cls, point: Point) -> Self:
+        hardware = point.hardware
+        device = hardware.device if hardware.devices is None else "gpu"
+        mesh = (hardware.mesh_shape, hardware.nnodes) if hardware.mesh else (None, 1)
+        return cls(point.workload.backend, hardware.name, device, point.dtype or "auto", *mesh)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    device: Device
+    dtype: str  # with `auto` resolved
+    has_fast_gemm: bool
+    ceilings: Ceilings
+    gpus: int = 0  # that a process here can see
+    knows_compile_time: bool = True
+    obstacle: str | None = None  # why no device was opened, which makes the rest a placeholder
+
+    @classmethod
+    def unknown(cls, query: DeviceQuery, obstacle: str) -> Self:
+        device = Device(query.device.replace("auto", "cpu"), "no device", 0, {})
+        dtype = query.dtype.replace("auto", "bf16")
+        return cls(device, dtype, True, Ceilings(0, 0, 0), obstacle=obstacle)
+
 
 class Stage(Enum):
-    """A worker's share of a point. It is split where a backend's memory peak cannot be reset."""
+    """A worker's share of a point. A point is split where a memory peak cannot be reset."""
 
     WHOLE = auto()
-    SOLVE = auto()  # the reference
-    CHECK = auto()  # one implementation
-    TIME = auto()  # all that were checked
+    SOLVE = auto()  # computes the reference
+    CHECK = auto()  # checks one implementation
+    TIME = auto()  # times all that were checked
+    FIT = auto()  # calls one implementation once, unchecked, for `find_max`
 
 
 @dataclass(frozen=True)
 class Job:
     point: Point
     entries: list[Entry]
-    outcomes: dict[str, Outcome]  # by name; blank, or else as checked
+    outcomes: dict[str, Outcome]  # by name; blank, or as an earlier stage left them
     single_call: bool  # the checked call is the only sample
     folder: Path
     repeats: int = 1  # of the work, in one call
@@ -47,13 +89,30 @@ class Solved:
 
 @dataclass(frozen=True)
 class Checked:
-    """The outcome so far, of an implementation that is yet to be timed."""
+    """An implementation has been checked, and is yet to be timed."""
 
     outcome: Outcome
 
 
+class Cause(Enum):
+    """What decided a row's status."""
+
+    IMPLEMENTATION = auto()
+    WORKLOAD = auto()  # its inputs or its reference
+    SIGKILL = auto()  # as the out-of-memory killer sends
+
+
 @dataclass(frozen=True)
 class Finished:
+    outcome: Outcome
+    cause: Cause = Cause.IMPLEMENTATION
+
+
+@dataclass(frozen=True)
+class Tried:
+    """`find_max` has tried an implementation at one size."""
+
+    point: Point
     outcome: Outcome
 
 
@@ -66,6 +125,6 @@ class Apart:
 
 @dataclass(frozen=True)
 class Leaving:
-    """The worker ends by choice; a new one takes on whatever is unfinished."""
+    """The worker ends by choice. A new one takes on whatever is unfinished."""
 
     is_sound: bool = True  # whether it could still use its device

@@ -9,6 +9,7 @@ seed: 0
 workload:
   _target_: bench.workloads.calibration.Calibration
   name: calibration
+  description: A kernel of known length, to test the timers against CUPTI.
   backend: bench.backends.torch
   baseline: chain
   axes: [seq_len, seed]

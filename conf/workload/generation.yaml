@@ -11,6 +11,7 @@ dtype: fp16
 workload:
   _target_: bench.workloads.decoding.Generation
   name: generation
+  description: Greedy decoding of a batch of long prompts, by prefill and by step.
   axes: [seq_len, batch_size, dtype, seed]
 
   new_tokens: ${if_tiny:8,20}

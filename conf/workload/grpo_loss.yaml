@@ -11,6 +11,7 @@ seed: 0
 workload:
   _target_: bench.workloads.grpo_loss.GrpoLoss
   name: grpo_loss
+  description: The GRPO loss with the LM head, forward and backward, from hidden states.
   backend: bench.backends.torch
   baseline: eager
   axes: [seq_len, batch_size, dtype, seed]

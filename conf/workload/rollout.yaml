@@ -10,6 +10,7 @@ dtype: ${if_tiny:bf16,auto}     # auto: bf16, or fp32 on a device with no bf16 G
 workload:
   _target_: bench.workloads.decoding.Rollout
   name: rollout
+  description: Sampling groups of completions with their log-probs, as RL trainers do.
   axes: [batch_size, dtype, seed]
 
   new_tokens: ${if_tiny:16,1024}

@@ -10,6 +10,7 @@ seed: 0
 workload:
   _target_: bench.workloads.sequence_packing.SequencePacking
   name: sequence_packing
+  description: A GRPO training step in JAX on uneven lengths, packed or padded.
   backend: bench.backends.jax
   baseline: padded
   axes: [batch_size, dtype, seed]

@@ -10,6 +10,7 @@ seed: 0
 workload:
   _target_: bench.workloads.tp_qknorm.TpQkNorm
   name: tp_qknorm
+  description: The RMS norm of queries and keys whose heads are split over ranks.
   backend: bench.backends.torch
   baseline: three_step
   axes: [batch_size, dtype, seed]

@@ -11,9 +11,10 @@ from bench.backends import jax as jax_backend
 from bench.backends.jax import memory
 from bench.backends.jax.compiler import CompileClock
 from bench.core.result import Outcome, Status
-from bench.run import survey
+from bench.run.messages import DeviceQuery
 from bench.run.plan import plan_points
-from bench.run.task import fit_to_device, on_device
+from bench.run.plan.tasks import fit_to_device, on_device
+from bench.run.worker.probes import measure_device
 from tests.launching import FOR_TESTS_ALONE, TOY
 
 JAX_TOY = [*TOY, "workload=toy_jax", "hardware=cpu"]
@@ -84,10 +85,10 @@ def test_a_missing_device_is_said_at_once_and_never_replaced(desk, kind):
 def test_without_jax_every_row_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(jax_backend, "find_spec", lambda name: None)
     (planned,), answers = plan_points(["workload=sequence_packing"], False), []
-    survey._measure(answers.append, survey.Question.of(planned.point))
+    measure_device(answers.append, DeviceQuery.of(planned.point))
     task = fit_to_device(planned, answers[0])
     advice = "jax is not installed: pip install jax"
-    assert list(task.refusals.values()) == [(Status.UNAVAILABLE, advice)] * 5
+    assert list(task.refusals.values()) == [(Status.UNAVAILABLE, advice)] * len(planned.entries)
     assert (task.floor_ms, task.estimate_s) == (0, 0)
 
 

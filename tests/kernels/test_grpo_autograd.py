@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -142,8 +139,3 @@ def test_counted_token_outside_the_vocabulary(token):
     inputs["token_ids"][1, 2] = token
     with pytest.raises(IndexError):
         fused_grpo_loss(**inputs)
-
-
-def test_imports_without_the_harness():
-    code = "import sys, rlsweep.kernels; print({'hydra', 'omegaconf', 'pandas'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

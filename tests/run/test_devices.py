@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.run.lanes import select_gpus
+from bench.run.pool.local import select_gpus
 
 OCCUPIES = "+workload.implementations.own={_target_:toy_kernels.Occupies,company:3}"
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.run.bracket import Bracket, on_grid
+from bench.run.find_max import Bracket, on_grid
 from tests.launching import doubling
 from tests.planted import only
 
@@ -74,3 +74,18 @@ def test_real_tensors_stay_within_the_limit(launch, hardware):
     assert 0.7 * limit < found["peak_memory_gib"] <= limit
     beyond = launch(*usual, f"seq_len={found['seq_len'] * 5 // 4}", hardware=hardware)
     assert sorted(row["status"] for row in beyond.rows) == ["ok", "oom"]
+
+
+def test_a_kill_at_the_first_size_is_taken_for_a_lack_of_memory(desk):
+    (desk.folder / "own.py").write_text(
+        "import os\n"
+        "def double(value, point):\n"
+        "    if point.seq_len > 2: os.kill(os.getpid(), 9)\n"
+        "    return 2 * value\n"
+        "def complains(value, point): raise ValueError('the out-of-memory killer')\n"
+    )
+    names = ["double", "complains"]
+    entries = [f"+workload.implementations.{n}={{_target_:own.{n},_partial_:true}}" for n in names]
+    desk.run(*entries, only(*names), "find_max=seq_len")
+    found = {row["implementation"]: (row["status"], row["seq_len"]) for row in desk.rows()}
+    assert found == {"double": ("ok", 2), "complains": ("error", 8)}

@@ -7,12 +7,14 @@ import torch
 
 from bench.core.backend import Ceilings, Device
 from bench.core.errors import InputError
-from bench.run import launch as launch_module
+from bench.run.messages import DeviceInfo
 from bench.run.plan import plan_points
-from bench.run.survey import Survey
-from bench.run.task import fit_to_device
+from bench.run.plan.tasks import fit_to_device
+from bench.run.pool import local
 
-TWO_GPUS = Survey(Device("gpu", "Toy", 2**30, {}), "bf16", True, Ceilings(1e9, 1e9, 1e9), gpus=2)
+TWO_GPUS = DeviceInfo(
+    Device("gpu", "Toy", 2**30, {}), "bf16", True, Ceilings(1e9, 1e9, 1e9), gpus=2
+)
 NORM = "workload=tp_qknorm hardware=multi_gpu"
 NODES = "workload=tp_qknorm hardware=multi_cpu hardware.nnodes=2"
 
@@ -71,7 +73,7 @@ def test_refused_by_the_launch(launch, monkeypatch, arguments, message):
 
 
 def test_more_ranks_than_gpus_are_refused_before_the_first_point(launch, monkeypatch):
-    monkeypatch.setattr(launch_module, "survey", lambda question, gpu: TWO_GPUS)
+    monkeypatch.setattr(local, "device_info", lambda query, gpu: TWO_GPUS)
     run = launch(*NORM.split(), "-m", "hardware.world_size=2,4")
     assert (run.code, run.rows) == (2, [])
     assert "needs 4 GPUs on this node, which has 2; hardware.share_device=true" in run.err

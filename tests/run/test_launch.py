@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from bench.run.survey import survey
+from bench.run.pool.probes import device_info
 from tests.planted import entry, only
 
 FEW = "measure.samples=3"
@@ -83,18 +83,17 @@ def test_a_call_past_the_budget_is_sampled_once_and_flagged(launch):
 
 
 def test_a_long_launch_first_offers_a_quicker_one(launch, monkeypatch):
-    monkeypatch.setattr("bench.run.agenda.LONG_LAUNCH_S", 0)
+    monkeypatch.setattr("bench.run.output.progress.LONG_LAUNCH_S", 0)
     first, second, *_ = launch(only("eager"), FEW).out.splitlines()
     assert "Estimate: about" in first
     assert second == "Quicker: python launch.py workload=grpo_loss model=tiny measure=quick"
 
 
 def test_auto_dtype_is_announced_where_bf16_is_slow(launch, monkeypatch):
-    def no_bf16(question, gpu):
-        return survey(replace(question, dtype="fp32"), gpu)
+    def no_bf16(query, gpu):
+        return device_info(replace(query, dtype="fp32"), gpu)
 
-    for module in ("launch", "runner"):
-        monkeypatch.setattr(f"bench.run.{module}.survey", no_bf16)
+    monkeypatch.setattr("bench.run.pool.local.device_info", no_bf16)
     run = launch(only("eager"), FEW, "dtype=auto")
     assert run["eager"]["dtype"] == "fp32"
     assert "dtype=auto is fp32 here" in run.out
@@ -104,7 +103,7 @@ def test_a_failed_write_stops_the_launch_in_one_line(launch, monkeypatch):
     def disk_full(folder, result):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("bench.run.store.save_result", disk_full)
+    monkeypatch.setattr("bench.run.output.store.save_result", disk_full)
     run = launch(only("eager"), FEW, "-m", "seq_len=8,16")
     (line,) = run.err.splitlines()
     assert (run.code, "No space left" in line, "[2/2]" in run.out) == (1, True, False)
@@ -141,3 +140,16 @@ def test_dry_run_lists_and_writes_nothing(launch):
         for seed in (0, 1)
     ]
     assert not run.folder.exists()
+
+
+def test_a_renamed_private_function_of_torch_costs_only_its_column(launch, tmp_path, monkeypatch):
+    (tmp_path / "renaming.py").write_text(
+        "import torch._dynamo.utils\n"
+        "from tests.planted import honest\n"
+        "del torch._dynamo.utils.calculate_time_spent\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own = "+workload.implementations.own={_target_:renaming.honest,_partial_:true}"
+    (result,) = launch(own, only("own"), FEW).results()
+    outcome = result["implementations"]["own"]
+    assert (outcome["status"], outcome["compile_ms"]) == ("ok", None)

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from bench.core.errors import InputError
-from bench.run.ranks import nodes, wire
+from bench.run.pool.ranks import nodes
+from bench.run.worker import wire
 from tests.launching import free_ports, wait_until
 from tests.planted_norms import QUICK, faulty
 

@@ -2,12 +2,17 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
+
+import pytest
 
 from tests.planted import only
 
+pytestmark = pytest.mark.slow
 TINY = [sys.executable, "launch.py", "model=tiny", "hardware=cpu", "measure.samples=3"]
 
 
@@ -19,6 +24,11 @@ def test_help_lists_groups_and_loads_nothing_heavy():
     groups = ("generation, grpo_loss, rollout", "measure: quick, standard, thorough")
     for line in (*groups, "-m seq_len=4096"):
         assert line in done.stdout
+    lines = done.stdout.splitlines()
+    assert max(map(len, lines)) <= 100
+    for workload in Path("conf/workload").glob("*.yaml"):
+        assert any(re.fullmatch(rf"{workload.stem} +[A-Z].+\.", line) for line in lines)
+    assert "python -m bench.doctor" in lines
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "hydra" in imported
     assert not imported & {"torch", "pandas", "scipy"}
@@ -49,6 +59,7 @@ def test_doctor_tells_ready_from_unavailable():
     )
     assert (done.returncode, done.stderr) == (0, "")
     lines = {line.split()[0]: line for line in done.stdout.splitlines()}
+    assert max(map(len, done.stdout.splitlines())) <= 100
     assert lines["trl_chunked"].split()[1:3] == ["ready", "trl"]
     assert "unavailable  needs a GPU" in lines["cce"]
     assert "apt-get install g++" in lines["chunked_compiled"]

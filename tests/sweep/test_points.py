@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.run.compose import compose_config, composing, to_point
 from bench.run.plan import label_points, plan_points
+from bench.run.plan.compose import compose_config, composing, to_point
 from bench.sweep.file import named_sweeps
 
 EXAMPLE = """\

@@ -5,8 +5,8 @@ import torch
 
 from bench.core.check import explain_failures
 from bench.core.errors import Unavailable
-from bench.run.contender import Contender
 from bench.run.plan import plan_points
+from bench.run.worker.implementation import Implementation
 from bench.workloads.decoding.implementations.flash_model import require_supported
 from bench.workloads.decoding.problem import DecodingProblem
 from tests.language_models import make_model
@@ -43,31 +43,37 @@ def test_case(name, case):
     if name in FLASH:
         pytest.importorskip("flash_attn")
     (planned,) = plan_points([*CASES[case], *WIDER, "dtype=bf16", f"only={name}"], multirun=False)
-    problem, contender = DecodingProblem(planned.point, DEVICE), Contender(planned.entries[0])
+    problem, implementation = (
+        DecodingProblem(planned.point, DEVICE),
+        Implementation(planned.entries[0]),
+    )
     if name.startswith("flash") and case in ("qwen3", "ragged", "ragged_opt"):
         with pytest.raises(Unavailable, match=r"qwen3|padded"):
-            contender.step("setup", *problem.setup_arguments())
+            implementation.step("setup", *problem.setup_arguments())
         return
-    contender.step("setup", *problem.setup_arguments())
+    implementation.step("setup", *problem.setup_arguments())
     # Compiling each case would take many minutes; a launch below uses the compiler.
     with torch.compiler.set_stance("force_eager"):
         for prepare in (problem.prepare_probe, problem.prepare):
-            assert explain_failures(problem.check(prepare(contender.function)())) is None
+            assert explain_failures(problem.check(prepare(implementation.function)())) is None
             problem.change_inputs()
     assert problem.restore_inputs() == []
 
 
 def test_the_static_cache_keeps_its_addresses_for_the_graphs():
     (planned,) = plan_points([*CASES["qwen2"], "only=hf_static"], multirun=False)
-    problem, contender = DecodingProblem(planned.point, DEVICE), Contender(planned.entries[0])
-    contender.step("setup", *problem.setup_arguments())
+    problem, implementation = (
+        DecodingProblem(planned.point, DEVICE),
+        Implementation(planned.entries[0]),
+    )
+    implementation.step("setup", *problem.setup_arguments())
     keys = []
-    contender.function._model.register_forward_hook(
+    implementation.function._model.register_forward_hook(
         lambda model, inputs, out: keys.append(out.past_key_values.layers[0].keys)
     )
     with torch.compiler.set_stance("force_eager"):
         for _ in range(2):
-            problem.prepare(contender.function)()
+            problem.prepare(implementation.function)()
     assert (len(keys), len({tensor.data_ptr() for tensor in keys})) == (8, 1)
 
 

@@ -7,8 +7,8 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from bench.run.contender import Contender
 from bench.run.plan import plan_points
+from bench.run.worker.implementation import Implementation
 from bench.workloads.grpo_loss.objective import Batch, Objective
 from tests.oracle import assert_close, make_inputs, run, true_logps, truth, with_policies
 from tests.planted import only
@@ -37,12 +37,12 @@ def entry_of(name):
 
 
 def loss_of(name, objective, drop_masked):
-    contender = Contender(entry_of(name))
+    implementation = Implementation(entry_of(name))
 
     def loss(given):
         batch = Batch(**given, drop_masked=drop_masked)
-        contender.step("setup", batch, objective)
-        return contender.function(batch, objective)
+        implementation.step("setup", batch, objective)
+        return implementation.function(batch, objective)
 
     return loss
 

@@ -18,10 +18,10 @@ ISOLATES = True  # the allocator's peak cannot be reset
 
 @contextmanager
 def keeping_forkable() -> Iterator[None]:
-    from jax._src.xla_bridge import backends_are_initialized
+    from bench.backends.jax.private import has_started_devices
 
     yield
-    if backends_are_initialized():
+    if has_started_devices():
         raise RuntimeError("it starts JAX's devices, which a fork cannot use")
 
 
@@ -40,7 +40,6 @@ def open_backend(hardware: HardwareConfig) -> Backend:
 
 
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
-    """Before `open_backend`, on each host of several. Returns the topology."""
     from bench.backends.jax import hosts
 
     import_module(f"{__name__}.warm")
@@ -48,11 +47,6 @@ def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
 
 
 def count_progress() -> tuple[int, ...]:
-    """Asked from another thread, of a host that seems to hang."""
     from bench.backends.jax import hosts
 
-    return (hosts.company.calls_returned,)
-
-
-def forget_job() -> None:
-    """A process serves one job only."""
+    return (hosts.host_state.calls_returned,)

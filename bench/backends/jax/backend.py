@@ -20,7 +20,7 @@ from bench.backends.energy import energy_meter
 from bench.backends.host import LoadMonitor, limit_to_free_memory
 from bench.backends.jax.ceilings import measure_ceilings
 from bench.backends.jax.compiler import CompileClock
-from bench.backends.jax.hosts import company, line_up
+from bench.backends.jax.hosts import host_state, line_up
 from bench.backends.jax.memory import (
     AllocatorMeter,
     ResidentMeter,
@@ -56,7 +56,7 @@ class JaxBackend:
         self.gpus = jax.local_device_count() if self.device.kind == "gpu" else 0
         self._meter = ResidentMeter if self.device.kind == "cpu" else AllocatorMeter
         if self.device.kind == "cpu":
-            limit_to_free_memory(1 + len(company.neighbours))
+            limit_to_free_memory(1 + len(host_state.neighbours))
 
     def has_fast_gemm(self, dtype: str) -> bool:
         if self.device.kind == "gpu":
@@ -73,7 +73,7 @@ class JaxBackend:
         with record_phases(_mark_ms) as spans:
             start_ms = 1e3 * time.perf_counter()
             outputs = call()
-            company.calls_returned += 1
+            host_state.calls_returned += 1
             end_ms = _mark_ms()
         phases_ms = sum_phases(spans, lambda begun, ended: ended - begun)
         return Sample(end_ms - start_ms, phases_ms), outputs
@@ -115,7 +115,7 @@ class JaxBackend:
 
     def monitor(self) -> Monitor:
         if self.device.kind == "cpu":
-            return LoadMonitor(company.neighbours)
+            return LoadMonitor(host_state.neighbours)
         if self.device.kind == "tpu":
             return nvidia.NvmlMonitor(flags=["unmonitored"])
         return nvidia.NvmlMonitor(*(nvidia.uuid_of(d.local_hardware_id) for d in self._devices))

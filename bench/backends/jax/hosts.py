@@ -3,7 +3,6 @@
 import os
 import socket
 from dataclasses import dataclass, field
-from functools import partial
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from bench.backends.jax.mesh import make_mesh
+from bench.backends.jax.private import keep_gloo_on
 from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 
@@ -20,18 +20,18 @@ NAME_BYTES = 256
 
 
 @dataclass
-class Company:
-    """Empty in a process that is alone."""
+class HostState:
+    """What this process knows of the others. It stays empty in a process that is alone."""
 
     neighbours: list[int] = field(default_factory=list)  # the process ids of those on this host
     calls_returned: int = 0
 
 
-company = Company()
+host_state = HostState()
 
 
 def join(hardware: HardwareConfig) -> dict[str, Any]:
-    """All is given, or JAX would ask a cluster or a cloud's metadata server for it."""
+    """Gives JAX every setting, or it would ask a cluster or a cloud's metadata server for it."""
     address, rank = os.environ["JAX_COORDINATOR_ADDRESS"], int(os.environ["RANK"])
     jax.distributed.initialize(
         address,
@@ -42,20 +42,20 @@ def join(hardware: HardwareConfig) -> dict[str, Any]:
     )
     host = str(urlsplit(f"//{address}").hostname)
     if hardware.device == "cpu" and ip_address(host).is_loopback:
-        _keep_gloo_on(host)
+        keep_gloo_on(host)
     mesh = make_mesh(hardware)
     if len(kinds := sorted({device.device_kind for device in mesh.devices.flat})) > 1:
         raise InputError(f"the nodes' devices are of different kinds: {', '.join(kinds)}")
-    seats = [text.split() for text in _gather(f"{rank} {os.getpid()} {socket.gethostname()}")]
-    company.neighbours = [
-        int(pid) for node, pid, name in seats if name == socket.gethostname() and int(node) != rank
+    hosts = [text.split() for text in _gather(f"{rank} {os.getpid()} {socket.gethostname()}")]
+    host_state.neighbours = [
+        int(pid) for node, pid, name in hosts if name == socket.gethostname() and int(node) != rank
     ]
-    ranks = [{"rank": int(node), "host": name, "pid": int(pid)} for node, pid, name in seats]
+    ranks = [{"rank": int(node), "host": name, "pid": int(pid)} for node, pid, name in hosts]
     return {"collectives": f"jax {jax.__version__}", "ranks": ranks}
 
 
 def line_up() -> None:
-    """So that no host's time includes its wait for another to begin."""
+    """Waits for all hosts, so that no host's time includes its wait for another to begin."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("rlsweep")
 
@@ -63,13 +63,3 @@ def line_up() -> None:
 def _gather(text: str) -> list[str]:
     own = np.frombuffer(text.encode().ljust(NAME_BYTES)[:NAME_BYTES], np.uint8)
     return [row.tobytes().decode() for row in multihost_utils.process_allgather(own)]
-
-
-def _keep_gloo_on(host: str) -> None:
-    """It would listen on the host name's address, and JAX has no setting for that."""
-    from jax._src import distributed, xla_bridge
-    from jaxlib import _jax
-
-    assert distributed.global_state.client
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
-    xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, gloo))

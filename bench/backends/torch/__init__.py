@@ -35,21 +35,18 @@ def open_backend(hardware: HardwareConfig) -> Backend:
 
 
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
-    """Before `open_backend`, for a distributed workload. Returns the topology."""
     from bench.backends.torch import ranks
 
     return ranks.join(hardware, _uses_gpu(hardware))
 
 
 def count_progress() -> tuple[int, ...]:
-    """Asked from another thread, of a rank that seems to hang."""
     from bench.backends.torch import ranks
 
     return ranks.count_progress()
 
 
 def forget_job() -> None:
-    """Between the points that one rank serves."""
     import torch
 
     torch.compiler.reset()

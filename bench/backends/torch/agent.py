@@ -3,8 +3,7 @@
 import socket
 from urllib.parse import urlsplit
 
-from torch._C._distributed_c10d import TCPStore
-from torch.distributed import run
+from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
 
 
 def main() -> None:

@@ -10,11 +10,11 @@ from statistics import harmonic_mean
 from typing import Any
 
 import torch
-import torch._dynamo
+import torch.compiler.config
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
-from bench.backends.torch.ranks import company
+from bench.backends.torch import private
+from bench.backends.torch.ranks import world
 from bench.backends.torch.trace import tracing
 from bench.core.backend import CACHE_FLUSH_BYTES, Ceilings, Kernel, Sample
 from bench.core.phases import record_phases, sum_phases
@@ -33,14 +33,14 @@ class TorchBackend(ABC):
 
     def __init__(self) -> None:
         # Past its default of 8 shapes a function would stop being compiled.
-        torch._dynamo.config.recompile_limit = 256
+        torch.compiler.config.recompile_limit = 256
         # After a fork, PyTorch rebuilds a thread pool at its first use, without a lock. Threads
         # that get there together, as transformers' loaders do, fail with "Invalid thread pool".
         torch.set_num_threads(torch.get_num_threads())
 
     @abstractmethod
     def mark(self) -> Any:
-        """A reading of the device's clock."""
+        """Returns a reading of the device's clock."""
 
     @abstractmethod
     def elapsed_ms(self, start: Any, end: Any) -> float: ...
@@ -49,8 +49,8 @@ class TorchBackend(ABC):
     def synchronize(self) -> None: ...
 
     def line_up(self) -> None:
-        """So that no rank's time includes its wait for another to begin."""
-        if company.seats[1:]:
+        """Waits for all ranks, so that no rank's time includes its wait for another to begin."""
+        if world.ranks[1:]:
             dist.all_reduce(torch.zeros(1, device=self.torch_device))
 
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
@@ -59,14 +59,14 @@ class TorchBackend(ABC):
         with record_phases(self.mark) as spans:
             start = self.mark()
             outputs = call()
-            company.calls_returned += 1
+            world.calls_returned += 1
             self.synchronize()  # so that work left on other streams is counted
             end = self.mark()
         self.synchronize()
         return Sample(self.elapsed_ms(start, end), sum_phases(spans, self.elapsed_ms)), outputs
 
-    def compile_ms(self) -> float:
-        return 1e3 * torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
+    def compile_ms(self) -> float | None:
+        return private.compile_ms()
 
     def measure_ceilings(self, dtype: str) -> Ceilings:
         rates = [
@@ -82,7 +82,8 @@ class TorchBackend(ABC):
         torch.ones(CACHE_FLUSH_BYTES // 4, device=self.torch_device).sum()
 
     def size_of(self, outputs: Any) -> int:
-        return sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
+        leaves = private.tree_leaves(outputs)
+        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(

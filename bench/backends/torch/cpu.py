@@ -13,7 +13,8 @@ import torch
 
 from bench.backends.host import LoadMonitor, limit_to_free_memory
 from bench.backends.torch.common import TorchBackend, framework_versions
-from bench.backends.torch.ranks import company
+from bench.backends.torch.private import recording_operators
+from bench.backends.torch.ranks import world
 from bench.core.backend import Device, Sample
 from bench.core.phases import record_moments
 
@@ -36,7 +37,7 @@ class CpuBackend(TorchBackend):
         model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
         name = f"{model} ({torch.get_num_threads()} threads)"
         self.device = Device("cpu", name, psutil.virtual_memory().total, framework_versions())
-        limit_to_free_memory(1 + len(company.neighbours))
+        limit_to_free_memory(1 + len(world.neighbours))
 
     def mark(self) -> float:
         return time.perf_counter()
@@ -59,7 +60,7 @@ class CpuBackend(TorchBackend):
         meter = AllocationMeter()
         with (
             torch.autograd.profiler.profile(profile_memory=True) as profiler,
-            _recording_operators(False),  # a decoder runs millions, and only allocations count
+            recording_operators(False),  # a decoder runs millions, and only allocations count
             record_moments(lambda name: _leave_marker(MOMENT_MARKER + name)),
         ):
             yield meter
@@ -85,7 +86,7 @@ class CpuBackend(TorchBackend):
         return True
 
     def monitor(self) -> LoadMonitor:
-        return LoadMonitor([seat.pid for seat in company.neighbours])
+        return LoadMonitor([rank.pid for rank in world.neighbours])
 
 
 class AllocationMeter:
@@ -100,14 +101,5 @@ class AllocationMeter:
 
 
 def _leave_marker(name: str) -> None:
-    with _recording_operators(True), torch.profiler.record_function(name):
+    with recording_operators(True), torch.profiler.record_function(name):
         pass
-
-
-@contextmanager
-def _recording_operators(enabled: bool) -> Iterator[None]:
-    torch._C._autograd._enable_record_function(enabled)
-    try:
-        yield
-    finally:
-        torch._C._autograd._enable_record_function(not enabled)

@@ -12,7 +12,7 @@ import torch
 from bench.backends.energy import energy_meter
 from bench.backends.nvidia import NvmlMonitor, driver_version
 from bench.backends.torch.common import TorchBackend, framework_versions
-from bench.backends.torch.ranks import company
+from bench.backends.torch.ranks import world
 from bench.backends.torch.replay import Overhead, Replay, capture
 from bench.core.backend import Device, EnergyMeter, Sample
 from bench.core.phases import record_moments
@@ -103,11 +103,11 @@ class CudaBackend(TorchBackend):
         return True
 
     def meter_energy(self) -> EnergyMeter | None:
-        return None if company.shares_gpus else energy_meter(self._uuid)
+        return None if world.shares_gpus else energy_meter(self._uuid)
 
     def monitor(self) -> NvmlMonitor:
-        flags = [SHARED_DEVICE] * company.shares_gpus
-        return NvmlMonitor(self._uuid, own_processes=1 + len(company.neighbours), flags=flags)
+        flags = [SHARED_DEVICE] * world.shares_gpus
+        return NvmlMonitor(self._uuid, own_processes=1 + len(world.neighbours), flags=flags)
 
 
 def _load_cublas(device: int) -> None:

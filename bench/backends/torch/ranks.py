@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
 from bench.backends.torch import nvlink
+from bench.backends.torch.private import collectives_begun
 from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 
@@ -19,7 +19,7 @@ COLLECTIVE_LIMIT = timedelta(days=8)
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     node: int
     host: str
@@ -30,77 +30,73 @@ class Seat:
 
 
 @dataclass
-class Company:
-    """Empty in a process that is no rank."""
+class World:
+    """All the ranks. It stays empty in a process that is no rank."""
 
-    seats: list[Seat] = field(default_factory=list)
+    ranks: list[RankInfo] = field(default_factory=list)
     calls_returned: int = 0
 
     @property
-    def neighbours(self) -> list[Seat]:
-        """The other ranks on this one's device."""
-        if not self.seats:
+    def neighbours(self) -> list[RankInfo]:
+        """Returns the other ranks on this one's device."""
+        if not self.ranks:
             return []
-        own = self.seats[dist.get_rank()]
-        return [s for s in self.seats if s is not own and (s.host, s.uuid) == (own.host, own.uuid)]
+        own = self.ranks[dist.get_rank()]
+        return [s for s in self.ranks if s is not own and (s.host, s.uuid) == (own.host, own.uuid)]
 
     @property
     def shares_gpus(self) -> bool:
-        uuids = [seat.uuid for seat in self.seats if seat.uuid]
+        uuids = [rank.uuid for rank in self.ranks if rank.uuid]
         return len(set(uuids)) < len(uuids)
 
 
-company = Company()
+world = World()
 
 
 def join(hardware: HardwareConfig, on_gpu: bool) -> dict[str, Any]:
     """Makes the default process group, once, and returns the topology."""
-    if not company.seats:
+    if not world.ranks:
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         if not hardware.launcher:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, "lo")
-            dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         else:
             if on_gpu:
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
             dist.init_process_group(backend, timeout=COLLECTIVE_LIMIT)
-        seats: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(seats, _own_seat(hardware, on_gpu))
-        company.seats = seats
-        _require_fair_seats(hardware)
-        if company.shares_gpus:
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, _describe_rank(hardware, on_gpu))
+        world.ranks = ranks
+        _require_like_gpus(hardware)
+        if world.shares_gpus:
             _allow_sharing()
-        if on_gpu and seats[1:]:
+        if on_gpu and ranks[1:]:
             dist.all_reduce(torch.zeros(1, device="cuda"))  # NCCL connects at its first use
     version = ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else torch.__version__
     collectives = f"{'nccl' if on_gpu else 'gloo'} {version}"
-    return {"collectives": collectives, "ranks": [asdict(seat) for seat in company.seats]}
+    return {"collectives": collectives, "ranks": [asdict(rank) for rank in world.ranks]}
 
 
 def count_progress() -> tuple[int, int]:
     """A GPU's collectives only queue, so a rank that waits for them has left its call."""
-    world: Any = dist.group.WORLD
-    begun = sum(
-        world._get_backend(device)._get_sequence_number_for_group()
-        for device in world._device_types
-    )
-    return begun, company.calls_returned
+    return collectives_begun(), world.calls_returned
 
 
-def _own_seat(hardware: HardwareConfig, on_gpu: bool) -> Seat:
+def _describe_rank(hardware: HardwareConfig, on_gpu: bool) -> RankInfo:
     rank, gpu, uuid = dist.get_rank(), None, None
     if on_gpu:
         properties = torch.cuda.get_device_properties()
         gpu, uuid = properties.name, f"GPU-{properties.uuid}"
     node, peers = rank // hardware.ranks_per_node, nvlink.peers_of(uuid) if uuid else None
-    return Seat(rank, node, socket.gethostname(), os.getpid(), gpu, uuid, peers)
+    return RankInfo(rank, node, socket.gethostname(), os.getpid(), gpu, uuid, peers)
 
 
-def _require_fair_seats(hardware: HardwareConfig) -> None:
-    if len(kinds := sorted({str(seat.gpu) for seat in company.seats})) > 1:
+def _require_like_gpus(hardware: HardwareConfig) -> None:
+    if len(kinds := sorted({str(rank.gpu) for rank in world.ranks})) > 1:
         raise InputError(f"the ranks' GPUs are of different kinds: {', '.join(kinds)}")
-    if company.shares_gpus and not hardware.share_device:
+    if world.shares_gpus and not hardware.share_device:
         raise InputError("some ranks have the same GPU; that needs hardware.share_device=true")
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from bench.backends.torch.private import spin
 from bench.core.backend import Sample
 
 HEAD_START_CYCLES = 1_000_000  # the GPU idles while the host queues a replay and its events
@@ -25,7 +26,7 @@ def capture(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
 def replay_ms(graph: torch.cuda.CUDAGraph, line_up: Callable[[], None] = lambda: None) -> float:
     start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
-    torch.cuda._sleep(HEAD_START_CYCLES)
+    spin(HEAD_START_CYCLES)
     line_up()
     start.record()
     graph.replay()
@@ -37,7 +38,7 @@ def replay_ms(graph: torch.cuda.CUDAGraph, line_up: Callable[[], None] = lambda:
 def empty_graph_ms(kernels: int) -> float:
     def launch() -> None:
         for _ in range(kernels):
-            torch.cuda._sleep(0)
+            spin(0)
 
     graph, _ = capture(launch)
     return median(replay_ms(graph) for _ in range(EMPTY_REPLAYS))

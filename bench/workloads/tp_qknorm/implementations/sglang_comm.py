@@ -9,7 +9,7 @@ from sglang.srt.distributed.device_communicators.custom_all_reduce_v2 import Cus
 from sglang.srt.distributed.parallel_state import init_world_group
 from sglang.srt.runtime_context import get_parallel
 
-from bench.backends.torch.ranks import company
+from bench.backends.torch.ranks import world
 from bench.core.errors import Unavailable
 
 
@@ -27,7 +27,7 @@ def open_communicator(**limits: int) -> Any:
 
 
 def require_separate_gpus() -> None:
-    if company.shares_gpus:
+    if world.shares_gpus:
         raise Unavailable("SGLang's communicator needs a GPU for each rank")
 
 

@@ -1,0 +1,45 @@
+"""The private parts of PyTorch that the harness uses. A missing one costs as little as it can."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+def compile_ms() -> float | None:
+    """Returns this process's time in `torch.compile`, or None if PyTorch no longer tells it."""
+    try:
+        return 1e3 * torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
+    except (AttributeError, KeyError):
+        return None
+
+
+def collectives_begun() -> int:
+    """Returns 0 if PyTorch no longer tells it, which only makes a hang's culprit less certain."""
+    world: Any = dist.group.WORLD
+    try:
+        backends = map(world._get_backend, world._device_types)
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except AttributeError:
+        return 0
+
+
+@contextmanager
+def recording_operators(enabled: bool) -> Iterator[None]:
+    """Switches the profiler's record of operators. Without the switch, metering is only slower."""
+    switch = getattr(torch._C._autograd, "_enable_record_function", lambda enabled: None)
+    switch(enabled)
+    try:
+        yield
+    finally:
+        switch(not enabled)
+
+
+def spin(cycles: int) -> None:
+    """Queues a kernel that keeps the GPU busy for this many clock cycles."""
+    torch.cuda._sleep(cycles)

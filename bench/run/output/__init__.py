@@ -1,0 +1,1 @@
+"""In the launcher: stores results, and shows the progress and the summary."""

@@ -1,0 +1,90 @@
+"""Ends a launch with its table, failures and exit code, read back from the results on disk."""
+
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bench.core.command import EXIT_FAILED, command_line, program_words, warn
+from bench.core.point import override_key
+from bench.core.result import FAILURES, Result, Status
+from bench.report.load import each_result
+from bench.report.rows import build_report
+from bench.report.table import show_table
+from bench.run.output.progress import say
+from bench.run.output.store import LOG_FILE, short_path
+
+MAX_TABLE_RESULTS = 200  # More would scroll out of sight, and all be held in memory.
+
+
+@dataclass
+class Summary:
+    folder: Path  # the launch's
+    argv: Sequence[str]
+    is_stored: bool
+    earlier: Mapping[Path, Collection[str]] = field(default_factory=dict)  # rows that resume kept
+    unfinished: list[str] = field(default_factory=list)  # a line for each such point
+
+    def finish(self) -> int:
+        """Prints the summary of a launch that reached its end, and returns the exit code."""
+        if self.unfinished:
+            return self.stop("Some points did not finish.", EXIT_FAILED)
+        return self._show()
+
+    def stop(self, cause: str, code: int) -> int:
+        """Prints what was saved and how to go on, and returns `code`."""
+        if not self.is_stored:
+            return code
+        with suppress(OSError):  # stdout may be a file on the disk that is full
+            if self.folder.exists():
+                self._show()
+            for line in self.unfinished:
+                say(line)
+        words = [word for word in self.argv[1:] if override_key(word) != "resume"]
+        command = shlex.join([*program_words(self.argv), *words, "resume=true"])
+        with suppress(OSError):
+            print(f"{cause} To resume: {command}", file=sys.stderr)
+        return code
+
+    def _show(self) -> int:
+        shown: list[Result] = []
+        statuses: Counter[Status] = Counter()
+        failures, failed = [], False
+        for count, (file, result) in enumerate(self._results(), 1):
+            shown = [*shown, result] if count <= MAX_TABLE_RESULTS else []
+            outcomes = result.implementations.values()
+            statuses.update(outcome.status for outcome in outcomes)
+            if failing := [outcome for outcome in outcomes if outcome.status in FAILURES]:
+                failed |= any(not outcome.known_issue for outcome in failing)
+                names = ", ".join(
+                    f"{row.name} ({row.status}{', a known issue' * bool(row.known_issue)})"
+                    for row in failing
+                )
+                log = f" Log: {short_path(file.with_name(LOG_FILE))}" * self.is_stored
+                failures.append(f"Failed: {names}.{log}")
+
+        say("")
+        if shown:
+            show_table(build_report(shown))
+        elif statuses:
+            tally = ", ".join(f"{number} {status}" for status, number in statuses.most_common())
+            table = f"{command_line('aggregate')} {short_path(self.folder.parent)}"
+            say(f"Rows: {tally}." + f" For the table: {table}" * self.is_stored)
+        for line in failures:
+            say(line)
+        if set(statuses) == {Status.UNAVAILABLE}:
+            failed = True
+            say(f"Nothing could run here; {command_line('doctor')} says what can.")
+        where = short_path(self.folder.parent if self.earlier else self.folder)
+        say(f"Results: {where}" if self.is_stored else "debug=true stores nothing.")
+        return EXIT_FAILED if failed else 0
+
+    def _results(self) -> Iterator[tuple[Path, Result]]:
+        places = [place for place in (*self.earlier, self.folder) if place.exists()]
+        for file, result in each_result(places, warn):
+            names = self.earlier.get(file, result.implementations)
+            rows = {name: row for name, row in result.implementations.items() if name in names}
+            yield file, replace(result, implementations=rows)

@@ -1,0 +1,1 @@
+"""In a worker process: checks implementations, times them, and checks them again."""
