@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlsweep.kernels.errors import UnsupportedModel
 from rlsweep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rlsweep.kernels.decode.decoder import Generated, GraphDecoder
+    from rlsweep.kernels.errors import UnsupportedModel
     from rlsweep.kernels.grpo.loss import GrpoOutput, fused_grpo_loss
     from rlsweep.kernels.packing.packer import pack_lengths
     from rlsweep.kernels.packing.packs import Packs, TrainSequence, pack_sequences
@@ -30,6 +30,7 @@ __all__ = [
 ]
 _MODULES = {
     "decode.decoder": ("Generated", "GraphDecoder"),
+    "errors": ("UnsupportedModel",),
     "grpo.loss": ("GrpoOutput", "fused_grpo_loss"),
     "packing.packer": ("pack_lengths",),
     "packing.packs": ("Packs", "TrainSequence", "pack_sequences"),

@@ -162,6 +162,14 @@ class BackendPackage(Protocol):
         """Lets the processes that isolate one point share what they compile."""
         return None
 
+    def read_switches(self) -> dict[str, Any]:
+        """Returns the framework's global settings, which each implementation gets its own of."""
+        return {}
+
+    def set_switch(self, name: str, value: Any) -> None:
+        """Sets one of those to a value that it has had."""
+        return None
+
     def join_ranks(self, hardware: HardwareConfig) -> dict[str, Any]:
         """Joins the other ranks before `open_backend`, and returns the topology."""
         raise Unavailable("the backend has no join_ranks, which ranks need")

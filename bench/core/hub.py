@@ -1,6 +1,8 @@
 """A model's shapes from the config.json of a hub model or a folder, with no weights."""
 
+import hashlib
 import json
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +14,7 @@ from bench.core.model import EXPERT_KEYS, HEAD_KEYS, SHAPE_KEYS
 
 CONFIG_FILE = "config.json"
 MAX_CONFIG_BYTES = 16 * 2**20
+SAMPLED_BYTES = 2**16
 # In order of preference. OPT-350m projects its hidden states to a narrower LM head.
 FIELDS = {name: (name,) for name in (*SHAPE_KEYS, *EXPERT_KEYS)} | {
     "hidden_size": ("word_embed_proj_dim", "hidden_size", "d_model", "n_embd"),
@@ -43,6 +46,23 @@ def model_shape(model_id: str | None, name: str) -> int | str | None:
 
 def config_record(model_id: str) -> dict[str, Any]:
     return dict(_read(model_name(model_id))[0])
+
+
+@cache
+def files_digest(model_id: str, with_weights: bool) -> str:
+    """Digests config.json and, with the weights of a folder, the rest of its files.
+
+    Weights take minutes to read, so a large file counts by its size and 16 pieces of it.
+    """
+    digest = hashlib.sha256(json.dumps(config_record(model_id), sort_keys=True).encode())
+    folder = Path(model_id).expanduser()
+    for path in sorted(folder.glob("*") if with_weights else ()):
+        with suppress(OSError), path.open("rb") as file:
+            digest.update(str(size := path.stat().st_size).encode())
+            for start in range(0, size, max(SAMPLED_BYTES, size // 16)):
+                file.seek(start)
+                digest.update(file.read(SAMPLED_BYTES))
+    return digest.hexdigest()[:10]
 
 
 def language_fields(model_id: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from bench.core.errors import InputError, require_choice, require_range
 from bench.core.hardware import HARDWARE_OF_DEVICE as HARDWARE_OF_DEVICE
 from bench.core.hardware import HardwareConfig as HardwareConfig
 from bench.core.hardware import SlurmRequest as SlurmRequest
+from bench.core.hub import files_digest
 from bench.core.model import RANDOM, ModelConfig
 from bench.core.sampling import MeasureConfig
 from bench.core.workload import TIME_UNITS
@@ -106,8 +107,11 @@ class Point:
         raise InputError(f"hardware={hardware.name}: workload {workload.name} {cause}")
 
     def identity(self) -> dict[str, Any]:
-        """What is computed, and where, under the command line's keys."""
+        """Returns what is computed, and where, under the command line's keys."""
         shape = self.workload.model_keys(self.model)
+        if self.model.id:
+            digest = files_digest(self.model.id, with_weights=self.model.weights != RANDOM)
+            shape = shape | {"files_digest": digest}
         return {
             "workload": self.workload.name,
             "model": self.model.name,

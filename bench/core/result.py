@@ -11,7 +11,8 @@ from bench.core.workload import Work
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
 TOP_KERNELS = 10
-SHARED_DEVICE = "shared_device"  # the flag of a row whose times mean nothing
+SHARED_DEVICE, BELOW_FLOOR = "shared_device", "below_floor"
+UNRANKED_FLAGS = frozenset({SHARED_DEVICE, BELOW_FLOOR})  # such a row's times mean nothing
 
 
 def rounded(ms: float) -> float:
@@ -38,7 +39,7 @@ class Outcome:
 
     name: str
     entry: dict[str, Any]  # `_target_` and its parameters
-    code: str  # a digest of the source that was run
+    code: str  # a digest of `sources`
     versions: dict[str, str]  # of the libraries that it requires
     known_issue: str | None = None
     status: Status = Status.OK
@@ -66,6 +67,7 @@ class Outcome:
     energy_j: float | None = None  # of one call, over all its GPUs
     kernel_ms: float | None = None  # of all the kernels in a traced call
     top_kernels: list[Kernel] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # the digests of the code that it ran
 
     def add_sample(self, sample: Sample) -> None:
         self.samples_ms.append(rounded(sample.ms))
@@ -91,6 +93,12 @@ class Outcome:
 
     def flag(self, *flags: str) -> None:
         self.flags = sorted({*self.flags, *flags})
+
+    def remark(self, flag: str, reason: str) -> None:
+        """Flags the row, and says why unless it has a failure to explain."""
+        if flag not in self.flags and self.status == Status.OK:
+            self.reason = "; ".join(filter(None, (self.reason, reason)))
+        self.flag(flag)
 
     def fail(self, status: Status, reason: str) -> None:
         """A wrong answer stays on record, whatever happens afterwards."""

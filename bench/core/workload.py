@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from omegaconf import MISSING
 
-from bench.core.backend import Ceilings, Device
+from bench.core.backend import CACHE_FLUSH_BYTES, Ceilings, Device
 from bench.core.check import Deviation
 from bench.core.model import HEAD_KEYS, ModelConfig
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from bench.core.point import Point
 
 TIME_UNITS = {"ms": ("ms", 1), "us": ("µs", 1000)}  # how each is shown, and its count in a ms
+# Narrower types run a GEMM up to 2.5 times as fast, and a busy machine's ceilings read low.
+FLOOR_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,19 @@ class Work:
     phases: dict[str, PhaseWork] = field(default_factory=dict)  # that follow one another
     repeats: int = 1  # how often what `prepare` returns does all this; a sample is their mean
     has_mfu: bool = False  # gives the column `mfu`: these FLOPs' rate over the GEMM rate
+    skippable: float = 0.0  # the share of the work that may be left out, such as zero gradients
 
     def floor_ms(self, ceilings: Ceilings) -> float:
         whole_ms = PhaseWork(self.flops, self.bytes_moved).floor_ms(ceilings)
         return max(whole_ms, sum(phase.floor_ms(ceilings) for phase in self.phases.values()))
+
+    def least_credible_ms(self, ceilings: Ceilings) -> float:
+        """Returns the time below which neither skipped work nor a cache explains a call."""
+        fits_cache = self.bytes_resident <= CACHE_FLUSH_BYTES
+        floor_ms = self.floor_ms(
+            replace(ceilings, copy_bytes_per_s=math.inf) if fits_cache else ceilings
+        )
+        return floor_ms * (1 - self.skippable) / FLOOR_MARGIN
 
 
 class Inputs(Protocol):

@@ -16,7 +16,10 @@ SMALL_GIB = 0.1  # below it, two decimals would tell no rows apart
 KERNELS_SHOWN = 5
 KERNEL_NAME_LENGTH = 72
 FLAG_MEANINGS = {
+    "below_floor": "too fast for the work that was asked of it, so it is not ranked",
+    "changed_switches": "it changes global settings, which were put back for its peers",
     "few_samples": "under 6 samples, so the interval is only their range",
+    "left_thread": "it leaves a thread running, so it was kept away from its peers",
     "not_interleaved": "timed apart from its peers, so drift can favour either",
     "other_processes": "other processes used the device during timing",
     "peak_is_bound": "the inputs or the reference set the process's peak, so its own is no higher",

@@ -7,15 +7,15 @@ from typing import Any
 
 from bench.core.result import Status
 from bench.core.statistics import SAMPLES_FOR_INTERVAL, median_interval
-from bench.report.runs import Run
+from bench.report.runs import Run, as_key
 
 Pool = list[Run]  # replicates that share a status, oldest first
 
 
 def pools_of(runs: Iterable[Run]) -> list[Pool]:
-    """Of one setting's runs, oldest first."""
+    """Groups one setting's runs, which come oldest first, into replicates."""
     replicates: dict[tuple[str, str], Pool] = {}
-    for run in runs:
+    for run in _without_superseded(list(runs)):
         replicates.setdefault((run.name, run.entry_key), []).append(run)
     pools = [pool for runs in replicates.values() for pool in _standing(runs)]
     # Once a library is installed, the row that said it was missing has no more to say.
@@ -58,6 +58,19 @@ def metrics(pool: Pool, median_ms: float | None) -> dict[str, float]:
         **{name: median(values) for name, values in typical.items()},
         **{name: max(values) for name, values in errors.items()},
     }
+
+
+def _without_superseded(runs: list[Run]) -> list[Run]:
+    """A run that ended early has no whole `code` to pool by, so any later try replaces it."""
+    if not any(run.ended_early for run in runs):
+        return runs
+    keys = [(run.name, as_key(run.entry | {"code": None})) for run in runs]
+    last = dict(zip(keys, runs, strict=True))
+    return [
+        run
+        for key, run in zip(keys, runs, strict=True)
+        if not run.ended_early or last[key].entry_key == run.entry_key
+    ]
 
 
 def _standing(runs: Pool) -> list[Pool]:

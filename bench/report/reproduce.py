@@ -18,7 +18,7 @@ def command_of(run: Run) -> str:
     """For a POSIX shell, in the folder where the launch was made."""
     overrides = [text for text in run.origin.overrides if override_key(text) not in INCIDENTAL_KEYS]
     name = run.name if _BARE_NAME.fullmatch(run.name) else _hydra_quoted(run.name)
-    return shlex.join([*_program(run.origin.command), *overrides, f"only={name}"])
+    return shlex.join([*program_of(run.origin.command), *overrides, f"only={name}"])
 
 
 def _hydra_quoted(text: str) -> str:
@@ -26,8 +26,8 @@ def _hydra_quoted(text: str) -> str:
 
 
 @lru_cache(256)
-def _program(command: str) -> tuple[str, ...]:
-    """With the one flag that a point's overrides depend on."""
+def program_of(command: str) -> tuple[str, ...]:
+    """Returns a command's program, with the one flag that a point's overrides depend on."""
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
     parser.add_argument("--config-dir", "-cd")
     with suppress(argparse.ArgumentError, ValueError):

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from bench.core.point import OPTIONAL_KEYS, distinguishing_keys, override_key
-from bench.core.result import SHARED_DEVICE, Result, Status
+from bench.core.result import UNRANKED_FLAGS, Result, Status
 from bench.report.pool import Pool, metrics, pools_of, row_of
 from bench.report.runs import Origin, Run, runs_of, versions_in
-from bench.report.runs import replicate_key as replicate_key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -164,7 +163,7 @@ def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def is_ranked(row: Mapping[str, Any]) -> bool:
     flags = row["flags"]
-    return row["status"] == "ok" and not (flags and SHARED_DEVICE in flags.split(","))
+    return row["status"] == "ok" and UNRANKED_FLAGS.isdisjoint((flags or "").split(","))
 
 
 def _contest(runs: Sequence[Run], baseline: str) -> Contest:

@@ -56,6 +56,7 @@ class Run:
     errors: dict[str, float]  # by column; replicates give their worst
     texts: list[str]
     top_kernels: list[Kernel]
+    ended_early: bool  # before its first check, so its `code` covers only what it had imported
 
 
 def runs_of(result: Result) -> list[Run]:
@@ -87,17 +88,11 @@ def runs_of(result: Result) -> list[Run]:
             _errors(outcome),
             outcome.texts if shows_text else [],
             outcome.top_kernels,
+            bool(outcome.sources) and not outcome.check and outcome.status != Status.OK,
         )
         _require_sound(run)
         runs.append(run)
     return runs
-
-
-def replicate_key(
-    point: Mapping[str, Any], device: Mapping[str, Any], outcome: Outcome, cold_l2: bool
-) -> str:
-    """Equal for runs that answer the same question in the same way."""
-    return as_key([_setting_of(point, device), outcome.name, entry_of(outcome, cold_l2)])
 
 
 def entry_of(outcome: Outcome, cold_l2: bool) -> dict[str, Any]:
@@ -115,14 +110,14 @@ def versions_in(values: Mapping[str, Any]) -> dict[str, str]:
     return {key[len(prefix) :]: str(v) for key, v in values.items() if key.startswith(prefix)}
 
 
-def _setting_of(point: Mapping[str, Any], device: Mapping[str, Any]) -> dict[str, Any]:
+def setting_of(point: Mapping[str, Any], device: Mapping[str, Any]) -> dict[str, Any]:
     versions = {f"versions.{name}": version for name, version in device["versions"].items()}
     return {**as_asked(point), "device": device["name"], **versions}
 
 
 def _origin(result: Result) -> Origin:
     provenance, workload = result.provenance, result.config["workload"]
-    setting, axis = _setting_of(result.point, provenance["device"]), result.point.get("find_max")
+    setting, axis = setting_of(result.point, provenance["device"]), result.point.get("find_max")
     _require_texts([setting[key] for key in ("workload", "model", "hardware", "device")])
     _require_texts([workload["baseline"], provenance.get("command", ""), *provenance["overrides"]])
     _require_amounts([result.floor_ms, *result.work.counts.values()])

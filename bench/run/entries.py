@@ -3,7 +3,7 @@
 import itertools
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -43,6 +43,11 @@ class Entry:
     @property
     def top_module(self) -> str:
         return str(self.config["_target_"]).partition(".")[0]
+
+    @property
+    def targets(self) -> list[str]:
+        """Its own `_target_`, and those of its arguments."""
+        return list(_targets_in(self.config))
 
     def versions(self) -> dict[str, str]:
         """Returns the versions of the required libraries that are installed."""
@@ -122,6 +127,14 @@ def _expand(name: str, config: object) -> list[Entry]:
         row = f"{name}[{label}]" if label else name
         entries[row] = Entry(row, arguments | chosen, requires, **texts)
     return list(entries.values())
+
+
+def _targets_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+        yield value["_target_"]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _targets_in(item)
 
 
 def _require_module(key: str, entry: Entry) -> None:

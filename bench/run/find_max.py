@@ -41,13 +41,14 @@ def find_max(
         yield from search.narrow()
     found, row = rows[bracket.largest or bracket.smallest_failure or start]
     outcome = row.outcome
+    remarks = f"; {outcome.reason}" * bool(outcome.reason)
     if outcome.status != Status.OK:
         outcome.reason = f"at {axis}={getattr(found.point, axis)}: {outcome.reason}"
     elif bracket.smallest_failure in rows:
         beyond = _in_brief(rows[bracket.smallest_failure][1])
-        outcome.reason = f"{axis}={bracket.smallest_failure} is {beyond}"
+        outcome.reason = f"{axis}={bracket.smallest_failure} is {beyond}{remarks}"
     else:
-        outcome.reason = f"no larger {axis} is allowed"
+        outcome.reason = f"no larger {axis} is allowed{remarks}"
     yield Found(found, search.tries)
     yield row
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from bench.core.command import EXIT_FAILED, exit_code_of
 from bench.run.find_max import Found, find_max
+from bench.run.identity import forget_files
 from bench.run.messages import Finished
 from bench.run.output import store
 from bench.run.output.progress import Progress, announce
@@ -29,9 +30,11 @@ def launch(
 ) -> int:
     """Returns the exit code. Raises InputError if the output folder or hardware is unusable."""
     asked = plan[0].point
+    forget_files()
+    check_sweeps = {p.point.workload.name: p.point.workload.check_sweep for p in plan}
     with store.open_output_dir(asked) as output_dir:
         folder = store.name_launch_folder(output_dir)
-        summary = Summary(folder, argv, is_stored=not asked.debug)
+        summary = Summary(folder, argv, check_sweeps, is_stored=not asked.debug)
         try:
             history = History([output_dir] if asked.resume else [])
             with _open_pool(plan, folder, multirun, config_dir, bool(history)) as pool:

@@ -85,6 +85,7 @@ class Step:
 @dataclass(frozen=True)
 class Solved:
     solution: bytes | None
+    sources: dict[str, str]  # the digests of the files that computed it
 
 
 @dataclass(frozen=True)

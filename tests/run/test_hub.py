@@ -105,3 +105,14 @@ def test_the_hub_is_asked_for_the_config_alone(hub):
 def test_a_gated_or_missing_model_is_named(hub, name, message):
     with pytest.raises(InputError, match=f"model.id=team/{name}: {message}"):
         model_of(f"team/{name}")
+
+
+def test_a_changed_config_file_is_another_point(desk):
+    (folder := desk.folder / "own_model").mkdir()
+    point = ["model=hf", "model.id=own_model", "resume=true"]
+    for cap in (30, 50):
+        fields = {"hidden_size": 8, "vocab_size": 16, "final_logit_softcapping": cap}
+        (folder / "config.json").write_text(json.dumps(fields))
+        done = desk.run(*point)
+    assert "Running 1 row (plain) again: the file behind model.files has changed." in done.stdout
+    assert [row["runs"] for row in desk.rows()] == [1, 1]

@@ -1,4 +1,8 @@
-from tests.launching import FRAGILE, doubling
+import shutil
+import subprocess
+import sys
+
+from tests.launching import FRAGILE, ROOT, doubling
 
 
 def newly_run(desk, *arguments, **environment):
@@ -59,3 +63,105 @@ def test_a_damaged_result_is_named_and_run_again(desk):
     done = desk.run("resume=true", "-m", "seed=0,1")
     assert (done.returncode, done.stderr.count(f"{file}: skipped")) == (0, 1)
     assert "[1/1] toy tiny seed=1" in done.stdout
+
+
+MINE = "+workload.implementations.mine={_target_:mine.double,_partial_:true}"
+IMPORTS = {
+    "at_the_top": "import helper\ndef double(v, p): return helper.times(v)",
+    "by_name": "from helper import times\ndef double(v, p): return times(v)",
+    "in_the_call": "def double(v, p):\n    import helper\n    return helper.times(v)",
+    "dynamically": "from importlib import import_module\n"
+    "def double(v, p): return import_module('hel' + 'per').times(v)",
+    "through_a_package": "from lib import times\ndef double(v, p): return times(v)",
+    "by_path": "import importlib.util as u\n"
+    "spec = u.spec_from_file_location('h', 'helper.py'); h = u.module_from_spec(spec)\n"
+    "spec.loader.exec_module(h)\ndef double(v, p): return h.times(v)",
+}
+
+
+def write_helper(desk, factor):
+    (desk.folder / "helper.py").write_text(f"def times(v): return {factor} * v")
+
+
+def test_a_row_follows_the_helpers_that_it_imports_in_any_way(desk):
+    (desk.folder / "lib").mkdir()
+    (desk.folder / "lib/__init__.py").write_text("from .inner import times")
+    (desk.folder / "lib/inner.py").write_text("from helper import times")
+    for name, source in IMPORTS.items():
+        (desk.folder / f"{name}.py").write_text(source)
+    sweep = [MINE.replace("mine", name) for name in IMPORTS] + ["resume=true"]
+    write_helper(desk, 2)
+    assert {status for *_, status in newly_run(desk, *sweep)} == {"ok"}
+    assert newly_run(desk, *sweep) == []
+
+    write_helper(desk, 3)
+    done = desk.run(*sweep)
+    assert desk.ran()[7:] == [(0, name, "wrong") for name in IMPORTS]
+    assert f"Running 6 rows ({', '.join(IMPORTS)}) again: helper.py has changed." in done.stdout
+
+    write_helper(desk, 2)
+    assert (desk.run(*sweep).returncode, len(desk.ran())) == (0, 13)
+
+
+def test_runs_of_a_changed_helper_are_not_pooled_and_other_peers_split_nothing(desk):
+    (desk.folder / "mine.py").write_text(IMPORTS["in_the_call"])
+    write_helper(desk, 2)
+    desk.run(MINE)
+    desk.run(MINE, "only=mine")
+    (desk.folder / "helper.py").write_text("def times(v): return v + v")
+    desk.run(MINE)
+    runs = sorted((row["implementation"], row["runs"]) for row in desk.rows())
+    assert runs == [("mine", 1), ("mine", 2), ("plain", 2)]
+
+
+def test_a_file_that_is_edited_in_mid_sweep_is_recorded_as_it_ran(desk):
+    (desk.folder / "mine.py").write_text(
+        "import helper\n"
+        "def double(v, p):\n"
+        "    open('helper.py', 'w').write('def times(v): return 3 * v')\n"
+        "    return helper.times(v)\n"
+    )
+    write_helper(desk, 2)
+    sweep = [MINE, "only=mine", "resume=true", "-m", "seed=0,1"]
+    assert newly_run(desk, *sweep) == [(0, "mine", "ok"), (1, "mine", "ok")]
+    assert newly_run(desk, *sweep) == [(0, "mine", "wrong"), (1, "mine", "wrong")]
+
+
+def test_resume_says_why_it_repeats_or_keeps_a_row(desk):
+    desk.run()
+    out = desk.run("resume=true", "profile=true").stdout
+    assert "Keeping 1 row (plain), measured with profile=false: " in out
+    assert "with measure=standard: " in desk.run("resume=true", "measure=thorough").stdout
+    out = desk.run("resume=true", TOY_VERSION="2").stdout
+    assert "Running 1 row (plain) again: versions.toy was 1 and is 2." in out
+    assert "Keeping" not in desk.run("resume=true").stdout
+
+
+def test_a_second_clone_runs_its_own_code_and_only_measuring_code_counts(desk):
+    clone = desk.folder / "clone"
+    for name in ("bench", "rlsweep", "conf", "sweeps"):
+        shutil.copytree(ROOT / name, clone / name)
+    shutil.copy(ROOT / "launch.py", clone)
+    point = ["model=tiny", "hardware=cpu", "only=[eager,fused]", "measure.samples=1", "resume=true"]
+
+    def launch_clone():
+        command = [sys.executable, clone / "launch.py", *point]
+        return subprocess.run(command, cwd=desk.folder, capture_output=True, text=True).stdout
+
+    def add(file, line):
+        with (clone / file).open("a") as source:
+            print(line, file=source)
+
+    desk.run(*point, usual=())
+    add("bench/report/table.py", "# A comment.")
+    add("bench/run/output/progress.py", "# A comment.")
+    assert launch_clone().startswith("Resuming: 1 point already done.\n\n")
+
+    add("rlsweep/kernels/grpo/head.py", "raise ValueError('the clone')")
+    assert "(fused) again: rlsweep/kernels/grpo/head.py has changed." in launch_clone()
+    assert desk.ran()[2:] == [(0, "fused", "error")]
+
+    # The backend is imported before any worker has the launcher's sys.path.
+    add("bench/backends/torch/cpu.py", "CpuBackend.timer = 'the clone'")
+    launch_clone()
+    assert desk.results()[-1]["implementations"]["eager"]["timer"] == "the clone"

@@ -14,6 +14,12 @@ from bench.core.hardware import HardwareConfig
 PRELOAD = tuple(f"{__name__}.{module}" for module in ("backend", "warm"))
 PRELOAD_ENV: dict[str, str] = {}
 ISOLATES = True  # the allocator's peak cannot be reset
+SWITCHES = (
+    "jax_default_matmul_precision", "jax_enable_x64", "jax_disable_jit", "jax_debug_nans",
+    "jax_debug_infs", "jax_default_prng_impl", "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_disable_most_optimizations",
+    "jax_optimization_level",
+)  # fmt: skip
 
 
 @contextmanager
@@ -37,6 +43,19 @@ def open_backend(hardware: HardwareConfig) -> Backend:
     from bench.backends.jax.backend import JaxBackend
 
     return JaxBackend(hardware)
+
+
+def read_switches() -> dict[str, Any]:
+    import jax
+
+    values = jax.config.values
+    return {name: values[name] for name in SWITCHES if name in values}
+
+
+def set_switch(name: str, value: Any) -> None:
+    import jax
+
+    jax.config.update(name, value)
 
 
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 
 TORCH_DEVICES = {"cpu": "cpu", "gpu": "cuda"}  # by the kind of device
-PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "warm"))
+PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "switches", "warm"))
 # Otherwise asking whether there is a GPU starts CUDA, and forked children cannot use it.
 PRELOAD_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -32,6 +32,18 @@ def open_backend(hardware: HardwareConfig) -> Backend:
     from bench.backends.torch.cuda import CudaBackend
 
     return CudaBackend() if _uses_gpu(hardware) else CpuBackend()
+
+
+def read_switches() -> dict[str, Any]:
+    from bench.backends.torch import switches
+
+    return switches.read_switches()
+
+
+def set_switch(name: str, value: Any) -> None:
+    from bench.backends.torch import switches
+
+    switches.set_switch(name, value)
 
 
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:

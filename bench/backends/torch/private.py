@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -17,6 +18,16 @@ def compile_ms() -> float | None:
         return 1e3 * torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
     except (AttributeError, KeyError):
         return None
+
+
+def inductor_options() -> dict[str, Any]:
+    """Returns the global options that change Inductor's code, or none if it no longer tells."""
+    options: dict[str, Any] = getattr(torch._inductor.config, "save_config_portable", dict)()
+    return options
+
+
+def set_inductor_option(name: str, value: Any) -> None:
+    setattr(torch._inductor.config, name, value)
 
 
 def collectives_begun() -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bench.core.result import BELOW_FLOOR
 from bench.report.gate.estimate import DOWN, UP, Change, Reading, Rule, estimate_change
 from bench.report.gate.match import Pair, Side
 from bench.report.rows import differing_keys, is_ranked
@@ -105,6 +106,8 @@ def _obstacle_to_timing(old: Side, new: Side) -> str | None:
             "and the new memory is scaled to the old size"
         )
     if not (is_ranked(old.row) and is_ranked(new.row)):
+        if BELOW_FLOOR in f"{old.row['flags']},{new.row['flags']}".split(","):
+            return "a time is too far below the floor to be believed"
         return "ranks took turns on a GPU, so the times mean nothing"
     return None
 

@@ -51,6 +51,8 @@ def announce(backlog: Backlog, slots: int | None, argv: Sequence[str]) -> None:
     tasks = backlog.tasks
     if backlog.earlier:
         say(f"Resuming: {_points(backlog.skipped)} already done.")
+    for line in backlog.explanations:
+        say(line)
     if not tasks:
         return
     devices = ", ".join(dict.fromkeys(task.info.device.name for task in tasks))

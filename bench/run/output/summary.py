@@ -12,6 +12,7 @@ from bench.core.command import EXIT_FAILED, command_line, program_words, warn
 from bench.core.point import override_key
 from bench.core.result import FAILURES, Result, Status
 from bench.report.load import each_result
+from bench.report.reproduce import program_of
 from bench.report.rows import build_report
 from bench.report.table import show_table
 from bench.run.output.progress import say
@@ -24,6 +25,7 @@ MAX_TABLE_RESULTS = 200  # More would scroll out of sight, and all be held in me
 class Summary:
     folder: Path  # the launch's
     argv: Sequence[str]
+    check_sweeps: Mapping[str, str | None]  # by workload
     is_stored: bool
     earlier: Mapping[Path, Collection[str]] = field(default_factory=dict)  # rows that resume kept
     unfinished: list[str] = field(default_factory=list)  # a line for each such point
@@ -52,10 +54,11 @@ class Summary:
     def _show(self) -> int:
         shown: list[Result] = []
         statuses: Counter[Status] = Counter()
-        failures, failed = [], False
+        failures, failed, advice = [], False, None
         for count, (file, result) in enumerate(self._results(), 1):
             shown = [*shown, result] if count <= MAX_TABLE_RESULTS else []
             outcomes = result.implementations.values()
+            advice = advice or self._advice(result)
             statuses.update(outcome.status for outcome in outcomes)
             if failing := [outcome for outcome in outcomes if outcome.status in FAILURES]:
                 failed |= any(not outcome.known_issue for outcome in failing)
@@ -73,7 +76,7 @@ class Summary:
             tally = ", ".join(f"{number} {status}" for status, number in statuses.most_common())
             table = f"{command_line('aggregate')} {short_path(self.folder.parent)}"
             say(f"Rows: {tally}." + f" For the table: {table}" * self.is_stored)
-        for line in failures:
+        for line in filter(None, [advice, *failures]):
             say(line)
         if set(statuses) == {Status.UNAVAILABLE}:
             failed = True
@@ -81,6 +84,22 @@ class Summary:
         where = short_path(self.folder.parent if self.earlier else self.folder)
         say(f"Results: {where}" if self.is_stored else "debug=true stores nothing.")
         return EXIT_FAILED if failed else 0
+
+    def _advice(self, result: Result) -> str | None:
+        """Offers the workload's check sweep if a user's own entry has passed."""
+        sweep = self.check_sweeps.get(result.point["workload"])
+        rows = result.implementations.values()
+        own = [row for row in rows if not row.entry["_target_"].startswith("bench.")]
+        passed = [row.name.partition("[")[0] for row in own if row.status == Status.OK]
+        if not (sweep and passed) or f"sweep={sweep}" in self.argv:
+            return None
+        key = f"workload.implementations.{passed[0]}."
+        entry = [t for t in result.provenance["overrides"] if f"{override_key(t)}.".startswith(key)]
+        words = [*program_of(result.provenance["command"]), f"sweep={sweep}", *entry]
+        return (
+            f"{passed[0]} is right at this point. To check it on settings that this point does "
+            f"not use: {shlex.join([*words, f'only={passed[0]}'])}"
+        )
 
     def _results(self) -> Iterator[tuple[Path, Result]]:
         places = [place for place in (*self.earlier, self.folder) if place.exists()]

@@ -16,6 +16,7 @@ class Backlog:
     tasks: list[Task] = field(default_factory=list)
     earlier: dict[Path, set[str]] = field(default_factory=dict)  # stored rows that are not repeated
     skipped: int = 0  # points with nothing left
+    explanations: list[str] = field(default_factory=list)  # of what resume repeats and keeps
 
     @property
     def runs(self) -> int:
@@ -46,4 +47,5 @@ def make_backlog(
             backlog.tasks.append(task)
         else:
             backlog.skipped += 1
+    backlog.explanations = list(history.explanations())
     return backlog

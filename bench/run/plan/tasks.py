@@ -11,7 +11,7 @@ from bench.core.point import Point
 from bench.core.result import Outcome, Status
 from bench.core.workload import Work
 from bench.run.entries import Entry
-from bench.run.identity import source_digest
+from bench.run.identity import code_of, fixed_sources
 from bench.run.messages import DeviceInfo
 from bench.run.plan.compose import blaming_workload, require_valid
 from bench.run.plan.points import Planned
@@ -113,9 +113,9 @@ class Task:
 
     def blank_outcome(self, entry: Entry) -> Outcome:
         workload = self.point.workload
-        names = (entry.config["_target_"], workload._target_, workload.backend)
-        code = source_digest(frozenset(name.partition(".")[0] for name in names))
-        return Outcome(entry.name, entry.config, code, entry.versions(), entry.known_issue)
+        sources = fixed_sources([*entry.targets, workload._target_, workload.backend])
+        code, versions = code_of(sources), entry.versions()
+        return Outcome(entry.name, entry.config, code, versions, entry.known_issue, sources=sources)
 
 
 def on_device(point: Point, info: DeviceInfo) -> Point:

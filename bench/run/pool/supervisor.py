@@ -2,14 +2,16 @@
 
 import signal
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from bench.core.backend import load_backend
-from bench.core.result import Outcome, Status
+from bench.core.result import BELOW_FLOOR, Outcome, Status
+from bench.run.identity import Sources, code_of, with_imports
 from bench.run.messages import Apart, Cause, Checked, Finished, Job, Leaving, Solved, Stage, Step
 from bench.run.output.store import LOG_FILE
 from bench.run.plan.tasks import Task
@@ -30,13 +32,27 @@ def supervise(
     for name in [name for name in outcomes if name in task.refusals]:
         outcomes[name].fail(*task.refusals[name])
         yield Finished(outcomes.pop(name), Cause.WORKLOAD)
-    point = task.point
+    point, fixed = task.point, {name: outcome.sources for name, outcome in outcomes.items()}
+    outcomes = {name: replace(outcome, sources={}) for name, outcome in outcomes.items()}
     job = Job(point, task.runnable, outcomes, task.single_call, folder, task.work.repeats, stage)
     with ExitStack() as stack:
         if stage == Stage.WHOLE and load_backend(point.workload.backend).ISOLATES:
             scratch = TemporaryDirectory(prefix="rlsweep-", ignore_cleanup_errors=True)
             job = replace(job, stage=Stage.SOLVE, scratch=Path(stack.enter_context(scratch)))
-        yield from _Supervisor(job, workers).run()
+        for message in stack.enter_context(closing(_Supervisor(job, workers).run())):
+            if isinstance(message, Finished):
+                _complete(message.outcome, fixed[message.outcome.name], task)
+            yield message
+
+
+def _complete(outcome: Outcome, fixed: Sources, task: Task) -> None:
+    """Adds to a finished row what only the launcher knows."""
+    outcome.sources = with_imports(fixed, outcome.sources)
+    outcome.code = code_of(outcome.sources)
+    least_ms = task.work.least_credible_ms(task.info.ceilings)
+    if outcome.samples_ms and (ms := median(outcome.samples_ms)) < least_ms:
+        times = task.floor_ms / ms
+        outcome.remark(BELOW_FLOOR, f"{times:.0f} times as fast as the floor, so it is not ranked")
 
 
 class _Supervisor:
@@ -47,7 +63,7 @@ class _Supervisor:
         self._passed: list[str] = []  # these go on to the next stage
         self._apart: set[str] = set()
 
-    def run(self) -> Iterator[Message]:
+    def run(self) -> Generator[Message, None, None]:
         yield from self._run_stage(self._job.stage, [list(self._known)])
         yield from self._run_stage(Stage.CHECK, [[name] for name in self._passed])
         yield from self._run_stage(Stage.TIME, [self._passed])
@@ -87,8 +103,10 @@ class _Supervisor:
 
     def _handle(self, message: Message | Solved | Apart, names: list[str]) -> Iterator[Message]:
         match message:
-            case Solved(solution):
+            case Solved(solution, sources):
                 self._job = replace(self._job, solution=solution)
+                for outcome in self._known.values():
+                    outcome.sources |= sources
             case Apart(name):
                 names.remove(name)
                 self._apart.add(name)

@@ -1,4 +1,4 @@
-"""Makes and times the implementations' calls, announcing each to the supervisor."""
+"""Makes each implementation's calls under its own switches, and announces them beforehand."""
 
 import math
 import time
@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample
+from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample, load_backend
 from bench.core.files import safe_name
 from bench.core.workload import HasProbe, Problem
 from bench.run.messages import Job, Send, Step
+from bench.run.worker.global_state import Switches
 from bench.run.worker.group import RankGroup
-from bench.run.worker.implementation import Implementation
+from bench.run.worker.implementation import Implementation, import_target
 
 TimedCall = Callable[[], tuple[Sample, Any]]
 
@@ -28,23 +29,32 @@ class Caller:
         self._backend, self._problem = backend, problem
         self._entries = {entry.name: entry for entry in job.entries}
         self._implementations: dict[str, Implementation] = {}
+        self.switches = Switches(load_backend(job.point.workload.backend))
+
+    def load(self, name: str) -> None:
+        self._send(Step("importing", name))
+        with self.switches.importing(name, self._entries[name].config["_target_"]):
+            import_target(self._entries[name])
 
     def set_up(self, name: str) -> float:
         self._send(Step("setting up", name, limited=True))
         arguments = self._problem.setup_arguments()
-        started_s = time.perf_counter()
-        self._implementations[name] = Implementation(self._entries[name])
-        self._implementations[name].step("setup", *arguments)
-        return 1e3 * (time.perf_counter() - started_s)
+        with self.switches.of(name):
+            started_s = time.perf_counter()
+            self._implementations[name] = Implementation(self._entries[name])
+            self._implementations[name].step("setup", *arguments)
+            return 1e3 * (time.perf_counter() - started_s)
 
     def call(self, name: str, activity: str, probe: bool = False) -> tuple[Sample, Any]:
         """Calls without a cache flush, which takes memory that a meter would count."""
-        return self._time(self._prepare(name, activity, probe))
+        with self.switches.of(name):
+            return self._time(self._prepare(name, activity, probe))
 
     def sample(self, name: str, activity: str) -> tuple[Sample, Any]:
-        timed_call = self._prepare(name, activity)
-        self.cool_cache()
-        return self._time(timed_call)
+        with self.switches.of(name):
+            timed_call = self._prepare(name, activity)
+            self.cool_cache()
+            return self._time(timed_call)
 
     def time(self, timed_call: TimedCall) -> Sample:
         self.cool_cache()
@@ -57,16 +67,18 @@ class Caller:
     def record(self, name: str) -> None:
         self._send(Step("recording its graph", name, limited=True))
         implementation = self._implementations[name]
-        implementation.step("reset")
-        call = self._problem.prepare(implementation.function)
-        with implementation.capturing():
-            implementation.replay = self._backend.record(call)
+        with self.switches.of(name):
+            implementation.step("reset")
+            call = self._problem.prepare(implementation.function)
+            with implementation.capturing():
+                implementation.replay = self._backend.record(call)
 
     def close(self, name: str) -> None:
         if implementation := self._implementations.pop(name, None):
             self._send(Step("closing", name, limited=True))
             implementation.replay = None  # its graph may use what closing frees
-            implementation.step("close")
+            with self.switches.of(name):
+                implementation.step("close")
 
     def energy_j(self, name: str, call_ms: float) -> float | None:
         """Measures the energy of the work done once, over calls in a row that fill the window."""
@@ -81,7 +93,7 @@ class Caller:
         assert meter
         burst = math.ceil(1e3 * window_s / BURSTS_IN_WINDOW / (call_ms * self._job.repeats))
         calls, end_s = 0, time.perf_counter() + window_s
-        with meter:
+        with self.switches.of(name), meter:
             while not any(self._group.gather(calls > 0 and time.perf_counter() > end_s)):
                 timed_call = self._prepare(name, "measuring energy")
                 if isinstance(replay, Repeating):

@@ -17,6 +17,8 @@ from hydra.utils import get_object
 
 from bench.core.backend import load_backend
 from bench.core.errors import describe
+from bench.run.worker.global_state import Switches
+from bench.run.worker.imports import imported_files, noting_imports
 from bench.run.worker.process import run_detached, set_environment
 
 Ready = Callable[[], None]
@@ -35,12 +37,13 @@ def run_fork_server(
 
     def serve() -> None:
         set_environment(environment)
-        for module in load_backend(backend).PRELOAD if backend else ():
-            with suppress(ImportError):  # a worker will say so
-                import_module(module)
-        for target in targets:
-            assert backend
-            control.send(_preload(backend, target))
+        with noting_imports():
+            for module in load_backend(backend).PRELOAD if backend else ():
+                with suppress(ImportError):  # a worker will say so
+                    import_module(module)
+            for target in targets:
+                assert backend
+                control.send(_preload(backend, target))
         gc.freeze()  # or each collection in a worker walks, and copies, all that was imported
         with suppress(EOFError):
             _serve(control, lifeline, partial(_get_ready, backend, device_kind))
@@ -50,8 +53,13 @@ def run_fork_server(
 
 def _preload(backend: str, target: str) -> bool:
     try:
-        with load_backend(backend).keeping_forkable():
+        package = load_backend(backend)
+        switches = Switches(package)
+        with switches.importing(target, target), package.keeping_forkable():
             get_object(target)
+        imported_files([target, backend])  # It takes their digests, before anyone can edit them.
+        if switches.are_stuck:
+            raise RuntimeError("it changes a global switch that cannot be put back")
         if threading.active_count() > 1:
             raise RuntimeError("it started a thread, which a fork would lose")
     except Exception as error:
@@ -98,7 +106,7 @@ class _Standby:
             with theirs:
                 log, request = theirs.recv()
                 messages, lifeline = recv_handle(theirs), recv_handle(theirs)
-            run_detached(lifeline, log, partial(_run_task, messages, request))
+            run_detached(lifeline, log, partial(_run_request, messages, request))
         finally:
             os._exit(1)
 
@@ -115,8 +123,8 @@ class _Standby:
         return True
 
 
-def _run_task(messages: int, request: bytes) -> None:
-    # Unpickled here, since that can import a user's module.
-    task: Callable[..., None]
-    task, arguments = pickle.loads(request)
-    task(Connection(messages, readable=False).send, *arguments)
+def _run_request(messages: int, request: bytes) -> None:
+    function: Callable[..., None]
+    with noting_imports():  # Unpickling can import a user's module, so it is done here.
+        function, arguments = pickle.loads(request)
+    function(Connection(messages, readable=False).send, *arguments)

@@ -12,6 +12,7 @@ from bench.run.worker.implementation import (
     limiting_memory,
     require_within_limit,
 )
+from bench.run.worker.imports import imported_files, noting_imports
 from bench.run.worker.trial import Trial
 
 
@@ -23,7 +24,8 @@ def run_job(send: Send, job: Job, group: RankGroup = ALONE) -> None:
         package.share_compilations(job.scratch)
     backend = package.open_backend(job.point.hardware)
     if job.stage == Stage.FIT:
-        _try_size(send, job, group, backend)
+        with noting_imports():
+            _try_size(send, job, group, backend)
         send(Leaving(is_sound=not group.is_dissolved))
     else:
         send(Leaving(is_sound=Trial(send, job, group, backend).run()))
@@ -51,4 +53,5 @@ def _try_size(send: Send, job: Job, group: RankGroup, backend: Backend) -> None:
     except Exception as error:
         traceback.print_exc()
         outcome.fail(*group.report(*classify(error, entry, backend)))
+    outcome.sources = imported_files([*entry.targets, point.workload._target_])
     send(Finished(outcome))

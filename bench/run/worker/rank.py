@@ -23,6 +23,7 @@ from bench.core.errors import InputError, describe
 from bench.core.result import Status
 from bench.run.worker import wire
 from bench.run.worker.group import RankGroup
+from bench.run.worker.imports import noting_imports
 from bench.run.worker.process import kill_group, log_to, reachable, run_detached
 
 T = TypeVar("T")
@@ -103,7 +104,8 @@ def _serve(launcher: Connection, probes: Connection) -> None:
     threading.Thread(target=_answer, args=(probes, backend.count_progress), daemon=True).start()
     while True:
         log_to(reachable(launcher.recv()))
-        function, arguments = launcher.recv()
+        with noting_imports():  # Unpickling can import a user's module.
+            function, arguments = launcher.recv()
         function(launcher.send, *arguments, group=group)
         backend.forget_job()
 

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from statistics import median
 from typing import Any
 
 from bench.core.backend import Backend, Sample
-from bench.core.check import Deviation, explain_failures
 from bench.core.result import Status, rounded
 from bench.core.sampling import take_turns
-from bench.core.workload import HasMetrics, HasProbe, HasTexts, HasVariants, HasYardsticks, Problem
+from bench.core.workload import HasMetrics, HasProbe, HasTexts, HasYardsticks, Problem
 from bench.run.messages import Apart, Cause, Checked, Finished, Job, Send, Solved, Stage, Step
 from bench.run.worker.caller import Caller
+from bench.run.worker.global_state import Threads
 from bench.run.worker.group import ALONE, RankGroup
 from bench.run.worker.implementation import (
     classify,
     classify_for_all,
-    import_target,
     limiting_memory,
     require_within_limit,
 )
+from bench.run.worker.imports import imported_files, noting_imports
+from bench.run.worker.judge import Judge
 
 # Of the device's memory: with more than this left behind by others, an `oom` is not believed.
 LEFTOVER_SHARE = 0.002
@@ -32,8 +32,8 @@ YARDSTICK = "\0"  # prefixes their names in the rounds, where no implementation'
 AFTER_TIMING = "after timing, on changed inputs: "
 
 
-class _DeviceLost(BaseException):
-    """Ends the trial: only a new process can use the device again."""
+class _ProcessLost(BaseException):
+    """Ends the trial, since only a new process can go on fairly or use the device at all."""
 
 
 class Trial:
@@ -42,45 +42,50 @@ class Trial:
         self._is_replayed = job.point.workload.replayed
         self._entries = {entry.name: entry for entry in job.entries}
         self._open = dict(job.outcomes)  # neither finished nor sent apart
-        self._variants = count(1)
+        self._is_disturbed = False  # by a thread or a switch that an implementation has left
         self._crowded = False  # whether memory is held that is not the running implementation's
         self._backend = backend
 
     def run(self) -> bool:
-        """Returns whether the device is fit for another job."""
+        """Returns whether this process is fit for another job."""
         try:
             if self._job.stage == Stage.SOLVE:
                 self._solve()
             else:
                 self._measure_all()
-        except _DeviceLost:
+        except _ProcessLost:
             return False
         except Exception as error:
             traceback.print_exc()
             failure = self._group.report(*classify_for_all(error, self._backend))
             for name in list(self._open):
+                self._note_sources(name)
                 self._fail(name, *failure, Cause.WORKLOAD)
-        return not self._group.is_dissolved
+        return not (self._group.is_dissolved or self._is_disturbed)
 
     def _solve(self) -> None:
         self._send(Step("making the reference"))
-        solution = self._job.point.workload.solve(self._job.point, self._backend.device)
-        self._send(Solved(None if solution is None else pickle.dumps(solution)))
+        workload = self._job.point.workload
+        with noting_imports():
+            solution = workload.solve(self._job.point, self._backend.device)
+        pickled = None if solution is None else pickle.dumps(solution)
+        self._send(Solved(pickled, imported_files([workload._target_])))
 
     def _measure_all(self) -> None:
         job = self._job
         self._send(Step("making the inputs" + " and the reference" * (not job.solution)))
-        builder = pickle.loads(job.solution) if job.solution else job.point.workload
-        self._problem: Problem = builder.build(job.point, self._backend.device)
-        self._caller = Caller(self._send, job, self._group, self._backend, self._problem)
-        if job.stage != Stage.TIME:
-            self._check_each_alone()
+        with noting_imports():
+            builder = pickle.loads(job.solution) if job.solution else job.point.workload
+            self._problem: Problem = builder.build(job.point, self._backend.device)
+            self._caller = Caller(self._send, job, self._group, self._backend, self._problem)
+            self._judge, self._threads = Judge(self._send, self._group, self._problem), Threads()
+            if job.stage != Stage.TIME:
+                self._check_each_alone()
         if self._open and job.stage != Stage.CHECK:
             self._crowded = len(self._open) > 1
             self._warm_up()
             self._time_in_rounds()
-            if isinstance(self._problem, HasVariants):
-                self._problem.vary_inputs(0)
+            self._judge.stop_varying()
             self._measure_energy()
             self._check_again()
 
@@ -89,15 +94,15 @@ class Trial:
         allowance = LEFTOVER_SHARE * self._backend.device.memory_bytes
         for name in list(self._open):
             with self._blaming(name):
-                self._check_alone(name)
-                outcome = self._open[name]
-                timed = outcome.status == Status.OK or self._measure.time_wrong
-                if not timed:
-                    outcome.drop_timings()
-                if timed and not self._job.single_call:
-                    self._send(Checked(outcome))
-                else:
+                try:
+                    self._check_alone(name)
+                finally:
+                    self._note_sources(name)
+                self._look_for_leftovers(name)
+                if self._job.single_call or self._is_out(name):
                     self._finish(name)
+                else:
+                    self._send(Checked(self._open[name]))
             self._send(Step("clearing up", name))
             self._problem.restore_inputs()
             leftover = self._backend.release_memory() - resident
@@ -105,8 +110,7 @@ class Trial:
 
     def _check_alone(self, name: str) -> None:
         backend, hardware, outcome = self._backend, self._job.point.hardware, self._open[name]
-        self._send(Step("importing", name))
-        import_target(self._entries[name])
+        self._caller.load(name)
         outcome.timer = backend.replay_timer if self._is_replayed else backend.timer
         outcome.cold_l2 = self._measure.cold_l2
         monitor = backend.monitor()
@@ -120,7 +124,7 @@ class Trial:
             outcome.first_call_ms = first.ms * self._job.repeats
             outcome.compile_ms = self._compiled_since(compiled_ms)
             if not self._job.single_call:
-                self._judge(name, outputs, outcome.check)
+                self._judge.in_full(outcome, outputs, outcome.check)
                 del outputs
                 # The first call's peak includes autotuning; the second is what a user sees.
                 meter.forget_peak()
@@ -135,16 +139,16 @@ class Trial:
             # Compilation cannot be taken out of the phases, so they are kept only without it.
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - (outcome.compile_ms or 0), phases_ms))
-            self._judge(name, outputs, outcome.check)
+            self._judge.in_full(outcome, outputs, outcome.check)
         elif outcome.status == Status.OK and self._is_replayed:
             del outputs
             self._caller.record(name)
             outputs = self._caller.call(name, "first replay")[1]
-            self._judge(name, outputs, outcome.check)
+            self._judge.in_full(outcome, outputs, outcome.check)
         elif outcome.status == Status.OK and isinstance(
             self._problem, HasProbe | HasMetrics | HasTexts
         ):
-            self._judge(name, outputs, outcome.check)  # in the form that is timed
+            self._judge.in_full(outcome, outputs, outcome.check)  # in the form that is timed
         if outcome.status == Status.OK and isinstance(self._problem, HasTexts):
             outcome.texts = self._problem.texts(outputs)
         if outcome.status == Status.OK and isinstance(self._problem, HasMetrics):
@@ -157,6 +161,8 @@ class Trial:
     def _warm_up(self) -> None:
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
+                if self._job.stage == Stage.TIME:
+                    self._caller.load(name)
                 self._caller.set_up(name)
                 if self._is_replayed or self._job.stage == Stage.TIME:
                     self._caller.sample(name, "warming up")  # what is done once must not be timed
@@ -166,6 +172,7 @@ class Trial:
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
                     call_ms = self._sample(name, "warming up").ms
                     outcome.warmup_ms.append(call_ms)
+                self._after_timed_calls(name)
 
     def _time_in_rounds(self) -> None:
         yardsticks = self._problem.yardsticks() if isinstance(self._problem, HasYardsticks) else {}
@@ -199,14 +206,10 @@ class Trial:
             }
 
     def _sample(self, name: str, activity: str) -> Sample:
-        if not isinstance(self._problem, HasVariants):
-            return self._caller.sample(name, activity)[0]
-        self._problem.vary_inputs(next(self._variants))
+        self._judge.vary_inputs()
         sample, outputs = self._caller.sample(name, activity)
-        self._send(Step("checking", name))
-        found = self._problem.spot_check(outputs)
-        if reason := self._group.any_complaint(explain_failures(found)):
-            self._open[name].fail(Status.WRONG, f"in a timed call: {reason}")
+        call_ms = sample.ms * self._job.repeats
+        self._settle_damage(self._judge.timed_call(self._open[name], outputs, call_ms))
         return sample
 
     def _take_sample(self, name: str) -> None:
@@ -214,6 +217,41 @@ class Trial:
         self._open[name].add_sample(self._sample(name, "timing"))
         if self._compiled_since(compiled_ms):
             self._open[name].flag("recompiled")
+        self._after_timed_calls(name)
+
+    def _after_timed_calls(self, name: str) -> None:
+        self._look_for_leftovers(name)
+        if self._is_out(name):
+            self._caller.close(name)
+            self._finish(name)
+
+    def _is_out(self, name: str) -> bool:
+        return self._open[name].status != Status.OK and not self._measure.time_wrong
+
+    def _look_for_leftovers(self, name: str) -> None:
+        """Flags what an implementation has left behind, and parts it from peers it disturbs."""
+        switches, outcome = self._caller.switches, self._open.get(name)
+        found = self._group.gather(
+            (switches.changed_by(name), self._threads.newly_running(), switches.are_stuck)
+        )
+        changed, threads = (sorted({n for rank in found for n in rank[i]}) for i in (0, 1))
+        if outcome and changed:
+            outcome.remark("changed_switches", f"changes {', '.join(changed)}")
+        if outcome and threads:
+            outcome.remark("left_thread", f"leaves {', '.join(threads)} running")
+        if threads or any(rank[2] for rank in found):
+            self._is_disturbed = True
+            if len(self._entries) > 1:
+                if outcome and self._is_out(name):
+                    self._finish(name)
+                elif outcome:
+                    self._send_apart(name)
+                raise _ProcessLost
+
+    def _note_sources(self, name: str) -> None:
+        workload = self._job.point.workload
+        targets = [*self._entries[name].targets, workload._target_, workload.backend]
+        self._open[name].sources |= imported_files(targets)
 
     def _compiled_since(self, before_ms: float | None) -> float | None:
         now_ms = self._backend.compile_ms()
@@ -239,41 +277,33 @@ class Trial:
 
     def _check_again(self) -> None:
         self._send(Step("changing the inputs and the reference"))
-        if damage := self._group.any_complaint(self._undo_damage()):
-            # All passed alone, so only running apart can tell whose doing this is.
-            for name in list(self._open):
-                if len(self._entries) > 1:
-                    self._send_apart(name)
-                else:
-                    self._fail(name, Status.WRONG, damage)
+        self._settle_damage(self._judge.find_damage())
         if not self._open:
             return
         self._backend.release_memory()
         self._problem.change_inputs()
         for name, outcome in list(self._open.items()):
             with self._blaming(name):
-                self._judge(
-                    name, self._caller.call(name, "last call")[1], outcome.recheck, AFTER_TIMING
-                )
+                outputs = self._caller.call(name, "last call")[1]
+                self._judge.in_full(outcome, outputs, outcome.recheck, AFTER_TIMING)
+                del outputs
                 if self._job.point.profile:
-                    outcome.record_kernels(self._caller.trace(name))
+                    with self._caller.switches.of(name):
+                        outcome.record_kernels(self._caller.trace(name))
                 self._caller.close(name)
-                if outcome.status == Status.WRONG and not self._measure.time_wrong:
-                    outcome.drop_timings()
                 self._finish(name)
                 continue
             self._problem.restore_inputs()
 
-    def _judge(self, name: str, outputs: Any, record: dict[str, Deviation], when: str = "") -> None:
-        self._send(Step("checking", name))
-        record.update(self._problem.check(outputs))
-        if reason := self._group.any_complaint(self._undo_damage() or explain_failures(record)):
-            self._open[name].fail(Status.WRONG, when + reason)
-            self._send(Checked(self._open[name]))  # on record at once, in case the next call dies
-
-    def _undo_damage(self) -> str | None:
-        changed = self._problem.restore_inputs()
-        return f"changed its inputs: {', '.join(changed)}" if changed else None
+    def _settle_damage(self, damage: str | None) -> None:
+        """All passed alone, so only running apart can tell who has changed the inputs."""
+        if damage:
+            for name in list(self._open):
+                if len(self._entries) > 1:
+                    self._send_apart(name)
+                else:
+                    self._fail(name, Status.WRONG, damage)
+            raise _ProcessLost
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -287,11 +317,12 @@ class Trial:
             failure = classify(error, self._entries[name], self._backend)
             self._fail(name, *self._group.report(*failure))
         if self._group.is_dissolved or not self._backend.is_usable():
-            raise _DeviceLost
+            raise _ProcessLost
         try:
             self._caller.close(name)
         except Exception:
             traceback.print_exc()
+        self._look_for_leftovers(name)
         self._backend.release_memory()
 
     def _fail(
@@ -305,6 +336,8 @@ class Trial:
             self._finish(name, cause)
 
     def _finish(self, name: str, cause: Cause = Cause.IMPLEMENTATION) -> None:
+        if self._is_out(name):
+            self._open[name].drop_timings()
         self._send(Finished(self._open.pop(name), cause))
 
     def _send_apart(self, name: str) -> None:

@@ -136,6 +136,7 @@ def _merged(outcomes: Sequence[Outcome]) -> Outcome:
         **largest,
         check=worst_of([outcome.check for outcome in outcomes]),
         recheck=worst_of([outcome.recheck for outcome in outcomes]),
+        sources={file: digest for o in outcomes for file, digest in o.sources.items()},
         flags=sorted({flag for outcome in outcomes for flag in outcome.flags}),
         held_memory_bytes=outcomes[0].held_memory_bytes | dict(held),
         rank_peak_memory_bytes=peaks if len(peaks) == len(outcomes) > 1 else [],

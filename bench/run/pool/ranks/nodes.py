@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from bench.core.command import EXIT_FAILED, warn
 from bench.core.errors import InputError, describe
 from bench.core.hardware import HardwareConfig
-from bench.run.identity import source_digest
+from bench.run.identity import own_code
 from bench.run.output.progress import say
 from bench.run.pool.forked import RELEASE_LIMIT_S, start_server
 from bench.run.pool.interface import WorkerDied
@@ -147,7 +147,7 @@ def _reach(node: int, address: wire.Address, secret: str) -> Connection:
     deadline_s = time.monotonic() + JOIN_LIMIT_S
     while True:
         try:
-            return wire.connect(address, secret, (node, _own_code()))
+            return wire.connect(address, secret, (node, own_code()))
         except AuthenticationError:
             raise InputError(f"{wire.SECRET_VARIABLE}: differs from node 0's") from None
         except (EOFError, OSError) as error:
@@ -159,13 +159,9 @@ def _reach(node: int, address: wire.Address, secret: str) -> Connection:
 def _refusal(node: int, code: str, missing: Sequence[int]) -> InputError | None:
     if node not in missing:
         return InputError(f"hardware.node_rank={node}: node 0 waits only for {list(missing)}")
-    if code != _own_code():
+    if code != own_code():
         return InputError(f"hardware.node_rank={node}: its rlsweep differs from node 0's")
     return None
-
-
-def _own_code() -> str:
-    return source_digest(frozenset({"bench"}))
 
 
 def _dismiss(follower: Connection) -> None:
