@@ -60,6 +60,10 @@ class Caller:
         self.cool_cache()
         return self._time(timed_call)[0]
 
+    def compiled_since(self, before_ms: float | None) -> float | None:
+        now_ms = self._backend.compile_ms()
+        return None if now_ms is None or before_ms is None else now_ms - before_ms
+
     def cool_cache(self) -> None:
         if self._job.point.measure.cold_l2:
             self._backend.flush_cache()
@@ -107,8 +111,9 @@ class Caller:
     def trace(self, name: str) -> list[Kernel]:
         """Returns the first rank's kernels, longest first, for the work done once."""
         path, repeats = self._job.folder / f"trace-{safe_name(name)}.json", self._job.repeats
-        call, replay = self._prepare_call(name, "tracing"), self._implementations[name].replay
-        if isinstance(replay, Repeating):
+        with self.switches.of(name):
+            call = self._prepare_call(name, "tracing")
+        if isinstance(replay := self._implementations[name].replay, Repeating):
             call = partial(replay.repeat, 1)
 
         def traced() -> list[Kernel] | None:
@@ -119,7 +124,8 @@ class Caller:
 
         # Inside the timer, whose own kernels and collectives then stay out of the trace.
         self.cool_cache()
-        found = self._group.gather(self._backend.time(traced)[1])[0] or []
+        with self.switches.of(name):
+            found = self._group.gather(self._backend.time(traced)[1])[0] or []
         return [
             Kernel(kernel.name, kernel.calls / repeats, kernel.ms / repeats) for kernel in found
         ]

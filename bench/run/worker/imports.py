@@ -22,7 +22,7 @@ _imported: defaultdict[str, set[str]] = defaultdict(set)
 
 @contextmanager
 def noting_imports() -> Iterator[None]:
-    """Slows every import statement a little, so no sample is taken under it."""
+    """Slows every import statement a little, so the rounds are not timed under it."""
     plain_import, plain_import_module = builtins.__import__, importlib.import_module
 
     def noted_import(
