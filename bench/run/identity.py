@@ -96,7 +96,7 @@ def _roots() -> list[Path]:
 @cache
 def _installed_places(top_module: str) -> list[Path]:
     spec = None if top_module in FRAMEWORKS else find_spec(top_module)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(p).resolve() for p in places if p and not is_local(top_module, p)]
 
 

@@ -1,7 +1,7 @@
 """Judges an implementation's outputs, in full before and after timing, and cheaply during it."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from itertools import count
 from typing import Any
 
@@ -20,7 +20,7 @@ class Judge:
         self._send, self._group, self._problem = send, group, problem
         self._varying = problem if isinstance(problem, HasVariants) else None
         self._variants = count(1)
-        self._spent_ms: dict[str, float] = Counter()  # in checks, beyond the calls' own time
+        self._spent_ms = defaultdict[str, float](float)  # in checks, beyond the calls' own time
 
     def in_full(
         self, outcome: Outcome, outputs: Any, record: dict[str, Deviation], when: str = ""

@@ -87,15 +87,15 @@ class Rows:
     def look_for_leftovers(self, name: str) -> None:
         """Flags what an implementation has left behind, and parts it from peers it disturbs."""
         switches, outcome = self._caller.switches, self.open.get(name)
-        found = self._group.gather(
-            (switches.changed_by(name), self._threads.newly_running(), switches.are_stuck)
-        )
-        changed, threads = (sorted({n for rank in found for n in rank[i]}) for i in (0, 1))
+        own = switches.changed_by(name), self._threads.newly_running(), switches.are_stuck
+        found = self._group.gather(own)
+        changed = sorted({switch for names, _, _ in found for switch in names})
+        threads = sorted({thread for _, names, _ in found for thread in names})
         if outcome and changed:
             outcome.remark("changed_switches", f"changes {', '.join(changed)}")
         if outcome and threads:
             outcome.remark("left_thread", f"leaves {', '.join(threads)} running")
-        if threads or any(rank[2] for rank in found):
+        if threads or any(are_stuck for _, _, are_stuck in found):
             self.is_disturbed = True
             if len(self._entries) > 1:
                 if outcome and self.is_out(name):
