@@ -28,6 +28,7 @@ workload:
   beta: 0.001                   # 0 leaves out the reference model
   epsilon: 0.2
   temperature: 0.6
+  off_policy: false             # sequences have old_logprobs, so that the clip acts
   param_dtype: fp32             # or bf16, in which updates of 1e-6 vanish
   remat: block                  # of Tunix's model; or layer, or none
   flash_attention: false        # Tunix's, for TPUs
@@ -44,6 +45,12 @@ workload:
       _target_: bench.workloads.sequence_packing.implementations.rows.Bucketed
       buckets: ${if_tiny:2,6}
       tokens: null              # in a micro-batch, for each shard of fsdp; null is all that fit
+      requires: *tunix
+    bucketed_same_kernels:
+      _target_: bench.workloads.sequence_packing.implementations.same_kernels.BucketedSameKernels
+      buckets: ${if_tiny:2,6}
+      tokens: 16384             # at most, in a micro-batch, for each shard of fsdp
+      wave: 4                   # micro-batches that pass through a layer before the next
       requires: *tunix
     packed:
       _target_: bench.workloads.sequence_packing.implementations.packed.Packed
