@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from bench.core.check import explain_failures
 from bench.workloads.decoding.interface import Completions
+from bench.workloads.decoding.model import EOS_TOKEN_ID
 
 
 def _positions(mask):
@@ -31,24 +33,50 @@ def choose(logits, request):
 class Plain:
     def __init__(self, fault=None):
         self.parts = {"model": lambda model: model, "forward": forward, "choose": choose}
-        self.parts |= {"finish": lambda out, request: out} | FAULTS.get(fault, {})
-        self.fault, self.first = fault, None
+        self.parts |= {"call": Plain.decode, "finish": lambda out, request: out}
+        self.parts |= FAULTS[fault] if fault else {}
+        self.calls, self.memory = 0, {}
 
     def setup(self, model, request):
         self.model = self.parts["model"](model)
 
     def __call__(self, prompts, mask, request):
+        self.calls += 1
+        return self.parts["call"](self, prompts, mask, request)
+
+    def decode(self, prompts, mask, request):
         ids, steps = prompts, []
-        if self.fault == "remembers_its_prompts":
-            ids = self.first = prompts.clone() if self.first is None else self.first
         for step in range(request.new_tokens):
             steps.append(self.parts["forward"](self.model, ids, mask, step))
             ids = torch.cat([ids, self.parts["choose"](steps[-1], request)[:, None]], 1)
             mask = torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
         tokens, logits = ids[:, prompts.shape[1] :], torch.stack(steps, 1)
         logprobs = (logits * request.logit_scale).log_softmax(2).gather(2, tokens[..., None])
-        out = Completions(tokens, logprobs[..., 0], logits if request.wants_logits else None)
-        return self.parts["finish"](out, request)
+        out = Completions(tokens, logprobs[..., 0], logits)
+        out = self.parts["finish"](out, request)
+        return out if request.wants_logits or out is None else out._replace(logits=None)
+
+
+def verdict(problem, decoder, timed_calls=3):
+    """What is wrong with it, or None. These are a launch's calls, in this process."""
+
+    def complaint(found):
+        changed = problem.restore_inputs()
+        return f"changed its inputs: {changed}" if changed else explain_failures(found)
+
+    def complaints():
+        yield complaint(problem.check(problem.prepare_probe(decoder)()))
+        yield complaint(problem.check(problem.prepare(decoder)()))
+        for variant in range(1, 1 + timed_calls):
+            problem.vary_inputs(variant)
+            yield explain_failures(problem.spot_check(problem.prepare(decoder)()))
+        problem.vary_inputs(0)
+        problem.change_inputs()
+        yield complaint(problem.check(problem.prepare(decoder)()))
+
+    problem.vary_inputs(0)
+    decoder.setup(*problem.setup_arguments())
+    return next(filter(None, complaints()), None)
 
 
 def _changed(ending, change, in_place=False):
@@ -75,11 +103,15 @@ def _forgets_a_token(model, ids, mask, step):
 
 
 def _one_draw_for_all(logits, request):
-    return choose(logits, request)[:1].expand(len(logits))
+    tokens = choose(logits, request)
+    return tokens[:1].expand(len(logits)) if request.temperature else tokens
 
 
 def _drawing_with(**changes):
-    return {"choose": lambda logits, request: choose(logits, replace(request, **changes))}
+    def draw(logits, request):
+        return choose(logits, replace(request, **changes) if request.temperature else request)
+
+    return {"choose": draw}
 
 
 def _returning(**changes):
@@ -91,6 +123,52 @@ def _returning(**changes):
 
 def _right_only_when_probed(out, request):
     return out if request.wants_logits else out._replace(tokens=out.tokens.roll(1, 1))
+
+
+def _pads_after_eos(out):
+    return out.tokens.where((out.tokens == EOS_TOKEN_ID).cumsum(1) == 0, EOS_TOKEN_ID)
+
+
+def _never_draws_eos(logits, request):
+    return choose(logits.index_fill(1, torch.tensor(EOS_TOKEN_ID), -torch.inf), request)
+
+
+def _top_p_before_top_k(logits, request):
+    scaled = TopPLogitsWarper(request.top_p)(None, logits * request.logit_scale)
+    return choose(scaled / request.logit_scale, replace(request, top_p=1))
+
+
+def _filtered_logprobs(out, request):
+    scaled = out.logits * request.logit_scale
+    kept = TopKLogitsWarper(request.top_k or scaled.shape[2])(None, scaled).log_softmax(2)
+    return out._replace(logprobs=kept.gather(2, out.tokens[..., None])[..., 0])
+
+
+def _remembers_its_prompts(decoder, prompts, mask, request):
+    return decoder.decode(decoder.memory.setdefault("prompts", prompts.clone()), mask, request)
+
+
+def _on_the_fourth_call(change):
+    """That is a timed one, and not the last."""
+
+    def call(decoder, prompts, mask, request):
+        out = decoder.decode(prompts, mask, request)
+        if decoder.calls == 4:
+            return change(out, decoder.memory["previous"], prompts)
+        decoder.memory["previous"] = out
+        return out
+
+    return {"call": call}
+
+
+def _overwriting(out, previous, prompts):
+    prompts[:, -1] = (prompts[:, -1] + 1) % 2
+    return out
+
+
+def _last_row_off(out, previous, prompts):
+    out.logprobs[-1, 0] -= 2
+    return out
 
 
 GREEDY_FAULTS = {
@@ -106,6 +184,9 @@ GREEDY_FAULTS = {
     "logprobs_a_step_late": _returning(logprobs=lambda out: out.logprobs.roll(1, 1)),
     "second_best": {"choose": lambda logits, request: logits.topk(2).indices[:, 1]},
     "attends_to_padding": {"forward": lambda m, ids, mask, s: forward(m, ids, mask | 1, s)},
+    "first_rows_mask": {
+        "forward": lambda m, ids, mask, s: forward(m, ids, mask[:1].expand_as(ids), s)
+    },
     "late_positions": {"forward": _late_positions},
     "forgets_a_token": {"forward": _forgets_a_token},
     "no_value_bias": _changed("v_proj.bias", torch.zeros_like),
@@ -123,9 +204,23 @@ SAMPLING_FAULTS = {
         logprobs=lambda out: out.logits.log_softmax(2).gather(2, out.tokens[..., None])[..., 0]
     ),
 }
-LAUNCH_FAULTS = {
-    "remembers_its_prompts": {},
+LATER_FAULTS = {
+    "remembers_its_prompts": {"call": _remembers_its_prompts},
     "right_only_when_probed": {"finish": _right_only_when_probed},
     "changes_the_weights": _changed("norm.weight", lambda gain: gain * 1.01, in_place=True),
+    "repeats_an_answer_once": _on_the_fourth_call(lambda out, previous, prompts: previous),
+    "nan_once": _on_the_fourth_call(
+        lambda out, *_: out._replace(logprobs=out.logprobs * torch.nan)
+    ),
+    "overwrites_its_prompts_once": _on_the_fourth_call(_overwriting),
+    "one_logprob_off_once": _on_the_fourth_call(_last_row_off),
 }
-FAULTS = GREEDY_FAULTS | SAMPLING_FAULTS | LAUNCH_FAULTS
+SUBTLE_FAULTS = {
+    "pads_after_eos": _returning(tokens=_pads_after_eos),
+    "never_draws_eos": {"choose": _never_draws_eos},
+    "top_p_before_top_k": {"choose": _top_p_before_top_k},
+    "logprobs_after_top_k": {"finish": _filtered_logprobs},
+    "ignores_the_temperature": _drawing_with(temperature=1),
+}
+# Some point of sweep=check_rollout catches each of them.
+FAULTS = GREEDY_FAULTS | SAMPLING_FAULTS | LATER_FAULTS | SUBTLE_FAULTS

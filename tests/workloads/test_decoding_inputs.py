@@ -13,7 +13,6 @@ from bench.core.shape import Shape
 from bench.run.plan import plan_points
 from bench.workloads.decoding.calls import DecodingCalls
 from bench.workloads.decoding.model import transformers_config
-from bench.workloads.decoding.text import open_corpus
 from tests.language_models import WORDS, logits_alone, make_model, save_checkpoint
 from tests.planted import only
 
@@ -130,6 +129,16 @@ def test_windows_of_a_text_file(checkpoint, tmp_path, content):
     assert DecodingCalls(point, "cpu").prompts.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
+def test_an_edited_prompts_file_is_another_point(tmp_path):
+    file, found = tmp_path / "text", []
+    for content in ("one two three", "one two three four", "one two three"):
+        file.write_text(content)
+        point = point_of(*GENERATION, "model=tiny", f"workload.prompts={file}")
+        found.append((point.identity(), point.workload.prompt_rows(point)))
+    assert found[0] == found[2]
+    assert found[0][0] != found[1][0] and found[0][1] != found[1][1]
+
+
 def test_windows_of_wikitexts_test_split(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     folder = tmp_path / "wikitext"
@@ -158,7 +167,6 @@ def test_windows_of_wikitexts_test_split(checkpoint, tmp_path, monkeypatch):
 )
 def test_unusable_prompt_files(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr("bench.workloads.decoding.text.MAX_FILE_BYTES", 1000)
-    open_corpus.cache_clear()
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(InputError, match=f"workload.prompts={tmp_path}/text: {message}"):

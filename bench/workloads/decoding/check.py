@@ -1,15 +1,28 @@
 """A decoder's outputs against the reference for its own tokens, row by row."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bench.backends.torch.compare import deviations, find_defect
-from bench.core.check import Deviation, judged, worst_of
+from bench.core.check import NOT_FINITE, Deviation, explain_failures, judged, worst_of
 from bench.workloads.decoding.calls import DecodingCalls, Outputs, find_token_defect
 from bench.workloads.decoding.draws import Draws, could_repeat, judge_draws, rank_deviation
-from bench.workloads.decoding.reference import Reference
+from bench.workloads.decoding.reference import Reference, step_errors
+from bench.workloads.decoding.routing import excused_steps
+
+Row = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt without its padding, and its completion
+Findings = list[tuple[str, Deviation]]
+
+
+class _Errors(NamedTuple):
+    """Each is [steps]."""
+
+    sizes: Tensor
+    bounds: Tensor
 
 
 def check_outputs(
@@ -17,48 +30,145 @@ def check_outputs(
 ) -> dict[str, Deviation]:
     """Of each kind, the worst row."""
     if defects := _find_defects(outputs, calls):
-        return {name: Deviation(None, 0.0, defect) for name, defect in defects.items()}
-    request, device = calls.request, calls.prompts.device
-    tokens = outputs.tokens.to(calls.prompts)
-    scored = calls.completion_mask(tokens).cpu()
-    found: list[tuple[str, Deviation]] = []
-    seen: dict[object, Draws] = {}
-    repeats: Counter[object] = Counter()
-    for row, (ids, mask) in enumerate(zip(calls.prompts, calls.mask, strict=True)):
-        key = tuple(ids[mask.bool()].tolist()), tuple(tokens[row].tolist())
-        expected = reference.expect(*key)
-        logits, slack = torch.from_numpy(expected.logits), expected.slack
-        if key not in seen:
-            seen[key] = judge_draws(logits, tokens[row], request, slack)
-        draws = seen[key]
-        repeats[key] += 1
-        found.append(("tokens", _largest(draws.shortfalls, slack)))
-        found.append(("logprobs", _largest(outputs.logprobs[row].cpu() - draws.logprobs, slack)))
-        if outputs.scores is not None:
-            errors = outputs.scores[row].cpu() - draws.logprobs * scored[row]
-            found.append(("scores", _largest(errors, slack)))
-        if outputs.asked_for_logits:
-            own = outputs.logits[row]
-            found += deviations("logits", own, logits, device, expected.bounds).items()
-    if request.temperature:
-        if deviation := rank_deviation([seen[key] for key in repeats.elements()]):
-            found.append(("sampling", deviation))
-        if not all(could_repeat(seen[key], times, len(tokens)) for key, times in repeats.items()):
-            found.append(("sampling", Deviation(None, 0.0, "gives rows the same unlikely tokens")))
-    return worst_of([{name: deviation} for name, deviation in found])
+        return defects
+    return _Check(outputs, calls, reference).exactly(range(len(outputs.tokens)))
 
 
-def _find_defects(outputs: Outputs, calls: DecodingCalls) -> dict[str, str]:
+def spot_check_outputs(
+    outputs: Outputs, calls: DecodingCalls, reference: Reference, turn: int
+) -> dict[str, Deviation]:
+    """Of one row: the one that is furthest from the scorer if any is far, or else each in turn.
+
+    A pass in the model's own data type may let the row go. Only the reference can refuse it.
+    """
+    if defects := _find_defects(outputs, calls):
+        return defects
+    check = _Check(outputs, calls, reference)
+    index = check.furthest_from_scorer(default=turn % len(outputs.tokens))
+    found = check.roughly(index)
+    return check.exactly([index]) if explain_failures(found) else found
+
+
+class _Check:
+    def __init__(self, outputs: Outputs, calls: DecodingCalls, reference: Reference) -> None:
+        self._outputs, self._request, self._reference = outputs, calls.request, reference
+        self._draws: dict[int, Draws] = {}  # of the rows that have been judged at every step
+        self._device = calls.prompts.device
+        self._tokens = outputs.tokens.to(calls.prompts)
+        self._scored = calls.completion_mask(self._tokens).cpu()
+        prompts = (
+            ids[real] for ids, real in zip(calls.prompts.cpu(), calls.mask.cpu() > 0, strict=True)
+        )
+        self._rows: list[Row] = [
+            (tuple(prompt.tolist()), tuple(tokens))
+            for prompt, tokens in zip(prompts, self._tokens.tolist(), strict=True)
+        ]
+
+    def furthest_from_scorer(self, default: int) -> int:
+        if self._outputs.scores is None:
+            return default
+        gaps = (self._outputs.logprobs.cpu() * self._scored - self._outputs.scores.cpu()).abs()
+        return int(gaps.amax(1).argmax()) if gaps.max() > self._reference.latest_slack else default
+
+    def roughly(self, index: int) -> dict[str, Deviation]:
+        """Against plain code, with the slack of the row that the reference saw last."""
+        logits = self._reference.plain_logits(*self._rows[index])
+        found = self._every_step(index, logits, self._reference.latest_slack)
+        return _by_name(found + self._sampling())
+
+    def exactly(self, indices: Iterable[int]) -> dict[str, Deviation]:
+        self._draws.clear()
+        found: Findings = []
+        tied: dict[str, dict[Row, _Errors]] = defaultdict(dict)
+        for index in indices:
+            row = self._rows[index]
+            expected = self._reference.expect(*row)
+            logits, own = torch.from_numpy(expected.logits), self._own_logits(index)
+            if not expected.has_ties:
+                found += self._every_step(index, logits, expected.slack)
+                if own is not None:
+                    found += deviations(
+                        "logits", own, logits, self._device, expected.bounds
+                    ).items()
+                continue
+            draws = judge_draws(logits, self._tokens[index], self._request, expected.slack)
+            errors = self._errors(index, draws, expected.slack)
+            if own is not None:
+                sizes = step_errors(own, logits, self._device)
+                errors["logits"] = _bounded(sizes, expected.bounds["logits"])
+                # Whichever experts it took, its tokens must follow from its own logits.
+                found += [
+                    f for f in self._every_step(index, own, expected.slack) if f[0] != "scores"
+                ]
+            for name, steps in errors.items():
+                found.append((name, _most(steps)))
+                tied[name][row] = steps  # equal rows have equal ties, so they count once
+        for name, rows in tied.items():
+            found.append((name, _most(_Errors(*map(torch.cat, zip(*rows.values(), strict=True))))))
+        return _by_name(found + self._sampling())
+
+    def _own_logits(self, index: int) -> Tensor | None:
+        return self._outputs.logits[index] if self._outputs.asked_for_logits else None
+
+    def _every_step(self, index: int, logits: Tensor, slack: float) -> Findings:
+        draws = self._draws[index] = judge_draws(logits, self._tokens[index], self._request, slack)
+        return [(name, _worst(steps)) for name, steps in self._errors(index, draws, slack).items()]
+
+    def _errors(self, index: int, draws: Draws, slack: float) -> dict[str, _Errors]:
+        errors = {
+            "tokens": draws.shortfalls,
+            "logprobs": self._outputs.logprobs[index].cpu() - draws.logprobs,
+        }
+        if self._outputs.scores is not None:
+            errors["scores"] = (self._outputs.scores[index].cpu() - draws.logprobs)[
+                self._scored[index]
+            ]
+        return {name: _bounded(sizes, slack) for name, sizes in errors.items()}
+
+    def _sampling(self) -> Findings:
+        if not (self._request.temperature and self._draws):
+            return []
+        found, repeats = [rank_deviation(list(self._draws.values()))], Counter(self._rows)
+        times = ((draws, repeats[self._rows[index]]) for index, draws in self._draws.items())
+        if not all(could_repeat(*pair, len(self._rows)) for pair in times):
+            found.append(Deviation(None, 0.0, "gives rows the same unlikely tokens"))
+        return [("sampling", deviation) for deviation in found if deviation]
+
+
+def _find_defects(outputs: Outputs, calls: DecodingCalls) -> dict[str, Deviation]:
     if defect := find_token_defect(outputs.tokens, calls.request):
-        return {"tokens": defect}
+        return {"tokens": Deviation(None, 0.0, defect)}
     shape = outputs.tokens.shape
     defects = {"logprobs": find_defect(outputs.logprobs, shape)}
+    if not (defects["logprobs"] or outputs.logprobs.isfinite().all()):
+        defects["logprobs"] = NOT_FINITE
     if outputs.tokens.min() < 0 or outputs.tokens.max() >= calls.vocab_size:
         defects["tokens"] = "has an id outside the vocabulary"
     if outputs.asked_for_logits:
         defects["logits"] = find_defect(outputs.logits, torch.Size([*shape, calls.vocab_size]))
-    return {name: defect for name, defect in defects.items() if defect}
+    return {name: Deviation(None, 0.0, defect) for name, defect in defects.items() if defect}
 
 
-def _largest(errors: Tensor, bound: float) -> Deviation:
-    return judged(errors.abs().max().item(), bound)
+def _bounded(errors: Tensor, bound: float) -> _Errors:
+    return _Errors(errors.abs(), torch.full(errors.shape, bound, dtype=torch.float64))
+
+
+def _worst(errors: _Errors, excused: int = 0) -> Deviation:
+    order = (errors.sizes / errors.bounds).argsort(descending=True)  # NaN comes first
+    step = order[excused if errors.sizes.isfinite().all() else 0]
+    return judged(errors.sizes[step].item(), errors.bounds[step].item())
+
+
+def _most(errors: _Errors) -> Deviation:
+    """The worst step but for those that ties between experts excuse."""
+    found = _worst(errors, excused_steps(len(errors.sizes)))
+    if not (found.passes or found.defect):
+        misses = int((errors.sizes > errors.bounds).sum())
+        found.defect = (
+            f"is off in {misses} of {len(errors.sizes)} steps, too many for ties between experts"
+        )
+    return found
+
+
+def _by_name(found: Findings) -> dict[str, Deviation]:
+    return worst_of([{name: deviation} for name, deviation in found])

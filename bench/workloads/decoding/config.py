@@ -23,6 +23,7 @@ from bench.workloads.decoding.work import decoding_work
 class Decoding(Workload):
     """conf/workload has the defaults and their meanings."""
 
+    check_sweep = "check_rollout"
     is_scored: ClassVar[bool] = False
 
     new_tokens: int = MISSING
@@ -105,6 +106,10 @@ class Generation(Decoding):
     dataset: str = MISSING
     ragged: bool = MISSING
 
+    def settings(self) -> dict[str, Any]:
+        """A file that was edited is another point."""
+        return super().settings() | {"prompts_digest": text.file_digest(self.prompts)}
+
     def validate(self, point: Point) -> None:
         super().validate(point)
         self._text_tokens(point)
@@ -127,7 +132,7 @@ class Generation(Decoding):
 
     def _text_tokens(self, point: Point) -> Sequence[int] | None:
         assert point.batch_size and point.seq_len
-        if self.prompts.lower() == "random":
+        if self.prompts.lower() == text.RANDOM:
             return None
         corpus = text.open_corpus(self.prompts, self.dataset, text.vocabulary_of(point.model))
         tokens = corpus.at_least(point.batch_size * point.seq_len)

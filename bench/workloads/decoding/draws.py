@@ -29,7 +29,7 @@ class Draws(NamedTuple):
 
 def judge_draws(logits: Tensor, tokens: Tensor, request: Request, slack: float) -> Draws:
     blocks = zip(logits.split(BLOCK_STEPS), tokens[:, None].split(BLOCK_STEPS), strict=True)
-    parts = [_judge(block.to(ids.device), ids, request, slack) for block, ids in blocks]
+    parts = [_judge(block.to(ids.device).float(), ids, request, slack) for block, ids in blocks]
     return Draws(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 

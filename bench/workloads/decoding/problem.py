@@ -1,5 +1,7 @@
 """The calls with their check, and what else is reported of them."""
 
+from itertools import count
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from bench.backends.torch.compare import Snapshot
 from bench.core.check import ERROR_FLOORS, Deviation
 from bench.core.point import Point
 from bench.workloads.decoding.calls import DecodingCalls, Outputs
-from bench.workloads.decoding.check import check_outputs
+from bench.workloads.decoding.check import check_outputs, spot_check_outputs
 from bench.workloads.decoding.reference import Reference
 from bench.workloads.decoding.source import weights_source
 from bench.workloads.decoding.text import load_tokenizer
@@ -21,7 +23,9 @@ class DecodingProblem(DecodingCalls):
         floor = ERROR_FLOORS[point.dtype]
         self._reference = Reference(self.model, self.request, self.vocab_size, floor)
         self._checksum = self._sum_weights()
+        self._checked_prompts = self.prompts.to("cpu", copy=True)
         self._remember_prompts()
+        self._spot_checks = count()
 
     def check(self, outputs: Outputs) -> dict[str, Deviation]:
         with torch.no_grad():
@@ -35,8 +39,24 @@ class DecodingProblem(DecodingCalls):
         return changed
 
     def change_inputs(self) -> None:
-        self.prompts.data.copy_((self.prompts + 1) % self.vocab_size * self.mask)
+        self._checked_prompts += 1
+        self.vary_inputs(0)
+
+    def vary_inputs(self, variant: int) -> None:
+        """Every column of ids moves by an amount of its own, so equal prompts stay equal."""
+        self._snapshot.restore()
+        prompts = self._checked_prompts
+        if variant:
+            source = torch.Generator().manual_seed(variant)
+            prompts = prompts + torch.randint(self.vocab_size, prompts.shape[1:], generator=source)
+        self.prompts.data.copy_(prompts.to(self.prompts) % self.vocab_size * self.mask)
         self._remember_prompts()
+
+    def spot_check(self, outputs: Outputs) -> dict[str, Deviation]:
+        if changed := self._snapshot.restore():
+            return {name: Deviation(None, 0.0, "was overwritten") for name in changed}
+        with torch.no_grad():
+            return spot_check_outputs(outputs, self, self._reference, next(self._spot_checks))
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         found = {"model_loaded_gib": self.weight_bytes / 2**30}

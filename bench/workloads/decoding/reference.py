@@ -1,6 +1,6 @@
 """transformers' own logits for given tokens: one row alone, with no padding and no cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from bench.backends.torch.compare import exact_fp32, named_errors
 from bench.core.check import PLAIN_ERROR_MULTIPLE, error_bound
 from bench.workloads.decoding.interface import Request
+from bench.workloads.decoding.routing import REROUTED_SHARE, TieDetector
 
 REMEMBERED_BYTES = 2**31  # of host memory; rows and decoders often agree on their tokens
 LIKELY_TOKENS = 32
@@ -24,6 +25,7 @@ class Expected(NamedTuple):
     logits: np.typing.NDArray[np.float32]
     bounds: dict[str, float]  # of the logits' relative errors
     slack: float  # how far a log-prob may err, and how close two must be to count as tied
+    has_ties: bool  # between experts; the bounds and the slack then hold for most steps only
 
 
 class Reference:
@@ -31,32 +33,55 @@ class Reference:
         self._model, self._request, self._floor = model, request, floor
         rows = max(1, REMEMBERED_BYTES // (4 * request.new_tokens * vocab_size))
         self.expect = lru_cache(maxsize=rows)(self._expect)
+        self.latest_slack = 0.0
 
     @torch.no_grad()
+    def plain_logits(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> Tensor:
+        """In the model's own data type, on its device."""
+        ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._model.device)
+        logits: Tensor = self._model(ids, use_cache=False, logits_to_keep=len(tokens)).logits
+        return logits[0, -len(tokens) :]
+
     def _expect(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> Expected:
-        ids = torch.tensor([*prompt, *tokens], device=self._model.device)
         with exact_fp32():
-            plain = self._logits(ids[:-1], len(tokens))
-            with _Upcasting():
-                exact = self._logits(ids[:-1], len(tokens))
-        errors = named_errors("logits", plain, exact, exact.device)
+            plain = self.plain_logits(prompt, tokens)
+            with _Upcasting(), TieDetector(plain.dtype) as detector:
+                exact = self.plain_logits(prompt, tokens)
+        ids = torch.tensor(tokens, device=exact.device)
+        blocks = (part.split(BLOCK_STEPS) for part in (plain, exact, ids))
+        slacks = torch.cat([*map(self._slacks, *blocks)])
+        if detector.has_ties:
+            errors = {"logits": _typical(step_errors(plain, exact, exact.device))}
+            self.latest_slack = _typical(slacks)
+        else:
+            errors = named_errors("logits", plain, exact, exact.device)
+            self.latest_slack = slacks.max().item()
         bounds = {name: error_bound(error, self._floor) for name, error in errors.items()}
-        blocks = (part.split(BLOCK_STEPS) for part in (plain, exact, ids[len(prompt) :]))
-        slack = max(map(self._slack, *blocks))
-        return Expected(exact.cpu().numpy().copy(), bounds, slack)
+        return Expected(exact.cpu().numpy().copy(), bounds, self.latest_slack, detector.has_ties)
 
-    def _logits(self, ids: Tensor, count: int) -> Tensor:
-        logits: Tensor = self._model(ids[None], use_cache=False, logits_to_keep=count).logits
-        return logits[0, -count:]
-
-    def _slack(self, plain: Tensor, exact: Tensor, tokens: Tensor) -> float:
-        """From many tokens' errors, since that of a single one can be small by chance."""
+    def _slacks(self, plain: Tensor, exact: Tensor, tokens: Tensor) -> Tensor:
+        """Each step's, from many tokens' errors: that of a single one can be small by chance."""
         scale = self._request.logit_scale
         likely = exact.topk(min(LIKELY_TOKENS, exact.shape[1]))
         errors = (plain.float() * scale).log_softmax(1) - (exact * scale).log_softmax(1)
-        largest = errors.gather(1, torch.cat([likely.indices, tokens[:, None]], 1)).abs().max()
-        rounding = self._floor * scale * likely.values.abs().max()
-        return max(PLAIN_ERROR_MULTIPLE * largest.item(), rounding.item())
+        largest = errors.gather(1, torch.cat([likely.indices, tokens[:, None]], 1)).abs().amax(1)
+        rounding = self._floor * scale * likely.values.abs().amax(1)
+        return torch.maximum(PLAIN_ERROR_MULTIPLE * largest, rounding)
+
+
+def step_errors(logits: Tensor, exact: Tensor, device: torch.device) -> Tensor:
+    """Each step's relative error."""
+    blocks = ([block.to(device).float() for block in pair] for pair in _paired(logits, exact))
+    return torch.cat([(own - right).norm(dim=1) / right.norm(dim=1) for own, right in blocks]).cpu()
+
+
+def _paired(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(first.split(BLOCK_STEPS), second.split(BLOCK_STEPS), strict=True)
+
+
+def _typical(errors: Tensor) -> float:
+    """The largest of plain code's errors but for those of steps that took other experts."""
+    return errors.quantile(1 - REROUTED_SHARE, interpolation="lower").item()
 
 
 class _Upcasting(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """Prompts from text: a chat message, wikitext-2, or a user's file."""
 
+import hashlib
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from bench.core.errors import InputError, describe
 from bench.core.model import ModelConfig
 from bench.workloads.decoding.source import weights_source
 
+RANDOM, WIKITEXT = "random", ("wikitext", "wikitext2", "wikitext-2")
 MAX_FILE_BYTES = 64 * 2**20
 PIECE_CHARACTERS = 2**16  # tokenised at a time, so that only what the prompts need is
 _WORD = re.compile(r"[A-Za-z]{1,12}|\S")
@@ -20,6 +22,11 @@ _WORD = re.compile(r"[A-Za-z]{1,12}|\S")
 class Vocabulary(NamedTuple):
     size: int
     source: str | None  # of the real tokenizer
+
+
+class _File(NamedTuple):
+    text: str
+    digest: str
 
 
 def vocabulary_of(model: ModelConfig) -> Vocabulary:
@@ -76,27 +83,42 @@ class Corpus:
         return self._tokens
 
 
-@lru_cache(maxsize=8)
+def file_digest(prompts: str) -> str | None:
+    """None where the prompts come from no file."""
+    return None if prompts.lower() in (RANDOM, *WIKITEXT) else _read_file(prompts).digest
+
+
 def open_corpus(prompts: str, dataset: str, vocabulary: Vocabulary) -> Corpus:
-    is_wikitext = prompts.lower() in ("wikitext", "wikitext2", "wikitext-2")
-    text = _read_wikitext(dataset) if is_wikitext else _read_file(prompts)
+    return _open_corpus(prompts, file_digest(prompts), dataset, vocabulary)
+
+
+@lru_cache(maxsize=8)
+def _open_corpus(prompts: str, digest: str | None, dataset: str, vocabulary: Vocabulary) -> Corpus:
+    text = _read_file(prompts).text if digest else _read_wikitext(dataset)
     if not text.strip():
         raise InputError(f"workload.prompts={prompts}: is empty")
     return Corpus(text, vocabulary)
 
 
-def _read_file(name: str) -> str:
+def _read_file(name: str) -> _File:
     try:
         file = Path(name).expanduser()
         if not file.is_file():
             raise InputError(f"workload.prompts={name}: is no file, nor random or wikitext")
-        if file.stat().st_size > MAX_FILE_BYTES:
+        status = file.stat()
+        if status.st_size > MAX_FILE_BYTES:
             raise InputError(f"workload.prompts={name}: is over {MAX_FILE_BYTES // 2**20} MiB")
-        return file.read_text(encoding="utf-8-sig")
+        return _read_version(file, (status.st_ino, status.st_mtime_ns, status.st_size))
     except UnicodeDecodeError:
         raise InputError(f"workload.prompts={name}: is not UTF-8 text; save it as that") from None
     except (OSError, RuntimeError) as error:
         raise InputError(f"workload.prompts={name}: cannot be read: {describe(error)}") from None
+
+
+@lru_cache(maxsize=2)
+def _read_version(file: Path, stamp: object) -> _File:
+    text = file.read_text(encoding="utf-8-sig")
+    return _File(text, hashlib.sha256(text.encode()).hexdigest()[:10])
 
 
 def _read_wikitext(dataset: str) -> str:
