@@ -11,7 +11,7 @@ from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.reference import Reference
 from tests.language_models import ARCHITECTURES, left_padded, logits_alone, make_model
 from tests.planted import entry, only
-from tests.planted_decoders import GREEDY_FAULTS, LAUNCH_FAULTS, SAMPLING_FAULTS, Plain
+from tests.planted_decoders import GREEDY_FAULTS, LATER_FAULTS, SAMPLING_FAULTS, Plain
 
 RAGGED = ("workload=generation", "workload.ragged=true", "seq_len=12", "batch_size=3")
 SAMPLED = (

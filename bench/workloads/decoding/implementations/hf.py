@@ -11,6 +11,8 @@ from bench.backends.torch.compiler import require_compiler
 from bench.core.errors import Unavailable, first_line
 from bench.workloads.decoding.interface import Completions, Request
 
+CACHE_MULTIPLE = 64  # attention's kernels are slower where the mask's rows are not aligned
+
 
 class Generate:
     """`compile_mode` also selects the static cache."""
@@ -48,6 +50,7 @@ class Generate:
         )
         # From 5.17, `generate` would make one in every call, and its CUDA graphs anew for it.
         length = request.prompt_tokens + request.new_tokens - 1
+        length += -length % CACHE_MULTIPLE
         self._cache = StaticCache(self._model.config, length) if self._options else None
 
     def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
