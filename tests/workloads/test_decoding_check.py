@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
@@ -6,12 +7,13 @@ from torch.testing import assert_close
 
 from bench.core.check import explain_failures
 from bench.run.plan import plan_points
+from bench.workloads.decoding.implementations.hf import Generate
 from bench.workloads.decoding.interface import Completions, Request
 from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.reference import Reference
 from tests.language_models import ARCHITECTURES, left_padded, logits_alone, make_model
 from tests.planted import entry, only
-from tests.planted_decoders import GREEDY_FAULTS, LATER_FAULTS, SAMPLING_FAULTS, Plain
+from tests.planted_decoders import FAULTS, GREEDY_FAULTS, SAMPLING_FAULTS, Plain, verdict
 
 RAGGED = ("workload=generation", "workload.ragged=true", "seq_len=12", "batch_size=3")
 SAMPLED = (
@@ -54,6 +56,60 @@ def test_planted_fault_in_sampling_is_caught(fault):
     assert failures(problem_of(*settings, "dtype=bf16"), Plain(fault))
 
 
+@cache
+def check_sweep():
+    """Its points in fp32."""
+    name = point_of("workload=rollout").workload.check_sweep
+    plan = plan_points([f"sweep={name}", "dtype=fp32"], multirun=False)
+    return [DecodingProblem(planned.point, "cpu") for planned in plan]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_sweep_catches_every_fault(fault):
+    assert any(verdict(problem, Plain(fault), timed_calls=2) for problem in check_sweep())
+
+
+def test_the_check_sweep_passes_transformers():
+    assert {verdict(problem, Generate(), timed_calls=2) for problem in check_sweep()} == {None}
+
+
+@pytest.mark.parametrize("fault", ["greedy", "no_top_p", "attends_to_padding"])
+def test_a_fault_that_the_point_does_not_meet_is_not_held_against_it(fault):
+    problem = DecodingProblem(point_of("workload=generation", "seq_len=5"), "cpu")
+    assert verdict(problem, Plain(fault)) is None
+
+
+def test_transformers_is_refused_at_no_seed():
+    points = [point_of(*RAGGED), point_of(*SAMPLED, "batch_size=2", "workload.new_tokens=8")]
+    problems = (DecodingProblem(replace(points[seed % 2], seed=seed), "cpu") for seed in range(20))
+    assert {verdict(problem, Generate("eager"), timed_calls=1) for problem in problems} == {None}
+
+
+@pytest.mark.parametrize("settings", [RAGGED, SAMPLED])
+def test_variants_share_no_prefix_and_keep_the_work(settings):
+    problem = DecodingProblem(point_of(*settings), "cpu")
+    first, mask, starts = problem.prompts.clone(), problem.mask.clone(), set()
+    for variant in range(1, 50):
+        problem.vary_inputs(variant)
+        starts.add(tuple(problem.prompts[0, :2].tolist()))
+        assert torch.equal(problem.mask, mask)
+        assert len(problem.prompts.unique(dim=0)) == len(first.unique(dim=0))
+    assert len(starts - {tuple(first[0, :2].tolist())}) == 49
+    problem.vary_inputs(0)
+    assert torch.equal(problem.prompts, first)
+    assert problem.restore_inputs() == []
+
+
+def test_a_spot_check_costs_one_pass_over_one_row():
+    problem, decoder, shapes = DecodingProblem(point_of(*RAGGED), "cpu"), Plain(), []
+    assert failures(problem, decoder) is None
+    problem.vary_inputs(1)
+    outputs = problem.prepare(decoder)()
+    problem.model.register_forward_hook(lambda model, ids, out: shapes.append(ids[0].shape))
+    assert explain_failures(problem.spot_check(outputs)) is None
+    assert shapes == [(1, 12 + 7)]
+
+
 def test_either_side_of_a_near_tie_passes():
     problem = DecodingProblem(point_of(*RAGGED, "dtype=bf16"), "cpu")
     weight = problem.model.lm_head.weight.data
@@ -64,13 +120,14 @@ def test_either_side_of_a_near_tie_passes():
 
 
 def test_faults_come_out_wrong_in_a_launch(launch):
-    faults = [*LAUNCH_FAULTS, "no_tokens"]
+    faults = ["remembers_its_prompts", "right_only_when_probed", "changes_the_weights", "nan_once"]
     decoder = partial(entry, _target_="tests.planted_decoders.Plain", _partial_=False)
     planted = decoder("planted", variants=f"{{fault:[{','.join(faults)}]}}")
-    run = launch(*RAGGED, planted, decoder("plain"), only("planted", "plain"), "measure.samples=1")
+    run = launch(*RAGGED, planted, decoder("plain"), only("planted", "plain"), "measure.samples=2")
     assert (run.code, run["plain"]["status"]) == (1, "ok")
     assert [run[f"planted[fault={fault}]"]["status"] for fault in faults] == ["wrong"] * 4
     assert "weights" in run["planted[fault=changes_the_weights]"]["reason"]
+    assert "in a timed call" in run["planted[fault=nan_once]"]["reason"]
     assert "prefill_ms" not in run["plain"]  # it never says when its prefill ends
 
 
