@@ -11,7 +11,7 @@ from bench.workloads.decoding.implementations.hf import Generate
 from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.routing import TieDetector
 from tests.language_models import make_model
-from tests.planted_decoders import GREEDY_FAULTS, Plain
+from tests.planted_decoders import GREEDY_FAULTS, Plain, verdict
 
 DEEPSEEK = {
     "hidden_size": 64, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32,
@@ -69,6 +69,11 @@ def test_planted_fault_in_the_routing_is_caught(point, fault):
 
 def test_no_tie_excuses_a_logprob_that_its_own_logits_contradict(point):
     assert "logprobs" in failures(point, Plain(), lambda outputs: outputs.logprobs[1, 5].sub_(3))
+
+
+def test_short_rows_are_not_refused_in_timed_calls(point):
+    problem = DecodingProblem(replace(point, workload=replace(point.workload, new_tokens=1)), "cpu")
+    assert verdict(problem, Generate("eager"), timed_calls=40) is None
 
 
 def test_in_fp32_one_wrong_step_is_caught(point):

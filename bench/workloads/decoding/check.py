@@ -46,7 +46,7 @@ def spot_check_outputs(
     check = _Check(outputs, calls, reference)
     index = check.furthest_from_scorer(default=turn % len(outputs.tokens))
     found = check.roughly(index)
-    return check.exactly([index]) if explain_failures(found) else found
+    return check.exactly([index], is_spot_check=True) if explain_failures(found) else found
 
 
 class _Check:
@@ -76,7 +76,7 @@ class _Check:
         found = self._every_step(index, logits, self._reference.latest_slack)
         return _by_name(found + self._sampling())
 
-    def exactly(self, indices: Iterable[int]) -> dict[str, Deviation]:
+    def exactly(self, indices: Iterable[int], is_spot_check: bool = False) -> dict[str, Deviation]:
         self._draws.clear()
         found: Findings = []
         tied: dict[str, dict[Row, _Errors]] = defaultdict(dict)
@@ -104,7 +104,8 @@ class _Check:
                 found.append((name, _most(steps)))
                 tied[name][row] = steps  # equal rows have equal ties, so they count once
         for name, rows in tied.items():
-            found.append((name, _most(_Errors(*map(torch.cat, zip(*rows.values(), strict=True))))))
+            steps = _Errors(*map(torch.cat, zip(*rows.values(), strict=True)))
+            found.append((name, _most(steps, needs_one=not is_spot_check)))
         return _by_name(found + self._sampling())
 
     def _own_logits(self, index: int) -> Tensor | None:
@@ -159,14 +160,19 @@ def _worst(errors: _Errors, excused: int = 0) -> Deviation:
     return judged(errors.sizes[step].item(), errors.bounds[step].item())
 
 
-def _most(errors: _Errors) -> Deviation:
-    """The worst step but for those that ties between experts excuse."""
-    found = _worst(errors, excused_steps(len(errors.sizes)))
+def _most(errors: _Errors, needs_one: bool = False) -> Deviation:
+    """The worst step but for those that ties between experts excuse.
+
+    They can excuse all of a few steps. With `needs_one`, the best must pass even then.
+    """
+    steps = len(errors.sizes)
+    excused = min(excused_steps(steps), steps - needs_one)
+    if excused == steps and errors.sizes.isfinite().all():
+        return Deviation(0.0, errors.bounds.min().item())
+    found = _worst(errors, excused)
     if not (found.passes or found.defect):
         misses = int((errors.sizes > errors.bounds).sum())
-        found.defect = (
-            f"is off in {misses} of {len(errors.sizes)} steps, too many for ties between experts"
-        )
+        found.defect = f"is off in {misses} of {steps} steps, too many for ties between experts"
     return found
 
 

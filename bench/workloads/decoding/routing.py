@@ -41,5 +41,5 @@ class TieDetector(TorchFunctionMode):
 
 
 def excused_steps(steps: int) -> int:
-    """How many of them may miss their bounds: what chance can explain, but never all."""
-    return min(steps - 1, int(binom.isf(FALSE_ALARM_RATE, steps, EXCUSED_SHARE)))
+    """How many of them chance can make miss their bounds."""
+    return int(binom.isf(FALSE_ALARM_RATE, steps, EXCUSED_SHARE))
