@@ -30,7 +30,7 @@ def test_each_file_says_its_job():
 
 def test_a_librarys_private_names_are_used_only_in_its_private_module():
     libraries = "torch|dist|jax|jaxlib|hydra|omegaconf|transformers|tunix"
-    private = re.compile(rf"\b({libraries})(\.\w+)*(\.| import )_[A-Za-z]")
+    private = re.compile(rf"\b({libraries})(\.\w+)*(\.| import )_(?!target_)[A-Za-z]")
     others = [path for path in SOURCES if not path.stem.endswith("private")]
     assert [str(path) for path in others if private.search(path.read_text())] == []
 

@@ -119,6 +119,14 @@ class HasProbe(Protocol):
 
 
 @runtime_checkable
+class HasMiniature(Protocol):
+    """A problem with a small copy of itself, on which a tighter check is possible."""
+
+    def check_miniature(self, build: Callable[[], Any]) -> dict[str, Deviation]:
+        """Runs once, outside all meters. `build` makes a new instance, which is not yet set up."""
+
+
+@runtime_checkable
 class HasYardsticks(Protocol):
     """A problem with bare work to hold its implementations against."""
 

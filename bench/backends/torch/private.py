@@ -1,6 +1,6 @@
 """The private parts of PyTorch that the harness uses. A missing one costs as little as it can."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,3 +54,8 @@ def recording_operators(enabled: bool) -> Iterator[None]:
 def spin(cycles: int) -> None:
     """Queues a kernel that keeps the GPU busy for this many clock cycles."""
     torch.cuda._sleep(cycles)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies many tensors with few kernels."""
+    torch._foreach_copy_(list(targets), list(sources))

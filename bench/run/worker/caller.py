@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample, load_backend
+from bench.core.check import Deviation
 from bench.core.files import safe_name
-from bench.core.workload import HasProbe, Problem
+from bench.core.workload import HasMiniature, HasProbe, Problem
 from bench.run.messages import Job, Send, Step
 from bench.run.worker.global_state import Switches
 from bench.run.worker.group import RankGroup
@@ -83,6 +84,11 @@ class Caller:
             implementation.replay = None  # its graph may use what closing frees
             with self.switches.of(name):
                 implementation.step("close")
+
+    def check_miniature(self, name: str, problem: HasMiniature) -> dict[str, Deviation]:
+        self._send(Step("checking its miniature", name, limited=True))
+        with self.switches.of(name):
+            return problem.check_miniature(lambda: Implementation(self._entries[name]).function)
 
     def energy_j(self, name: str, call_ms: float) -> float | None:
         """Measures the energy of the work done once, over calls in a row that fill the window."""

@@ -30,6 +30,12 @@ class Judge:
         if reason := self._group.any_complaint(self._undo_damage() or explain_failures(record)):
             self._reject(outcome, when + reason)
 
+    def rule(self, outcome: Outcome, found: dict[str, Deviation]) -> None:
+        """Adds what another check has found to the row's first check."""
+        outcome.check.update(found)
+        if reason := self._group.any_complaint(explain_failures(found)):
+            self._reject(outcome, reason)
+
     def vary_inputs(self) -> None:
         if self._varying:
             self._varying.vary_inputs(next(self._variants))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from bench.core.backend import Backend, Sample
 from bench.core.result import Status
-from bench.core.workload import HasMetrics, HasProbe, HasTexts, Problem
+from bench.core.workload import HasMetrics, HasMiniature, HasProbe, HasTexts, Problem
 from bench.run.messages import Cause, Checked, Job, Send, Solved, Stage, Step
 from bench.run.worker.caller import Caller
 from bench.run.worker.group import RankGroup
@@ -140,6 +140,8 @@ class Trial:
             with suppress(Exception):  # wrong outputs can be of any shape
                 outcome.metrics = self._problem.metrics(outputs)
         self._caller.close(name)
+        if outcome.status == Status.OK and isinstance(self._problem, HasMiniature):
+            self._judge.rule(outcome, self._caller.check_miniature(name, self._problem))
 
     def _check_again(self) -> None:
         self._send(Step("changing the inputs and the reference"))

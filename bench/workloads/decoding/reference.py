@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from bench.backends.torch.compare import exact_fp32, named_errors
+from bench.backends.torch.private import tree_map_only
 from bench.core.check import PLAIN_ERROR_MULTIPLE, error_bound
 from bench.workloads.decoding.interface import Request
 from bench.workloads.decoding.routing import REROUTED_SHARE, TieDetector

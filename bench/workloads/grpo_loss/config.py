@@ -60,11 +60,14 @@ class GrpoLoss(Workload):
         hidden_size, vocab_size = point.model.hidden_size, point.model.vocab_size
         row_bytes = hidden_size * DTYPE_BYTES[point.dtype]
         positions = point.batch_size * point.seq_len
+        # Any token's gradient may be zero, and without a KL term so is a row of zero advantage.
+        idle_rows = 0 if self.beta else self.zero_advantage_rows(point)
         return Work(
             flops=3 * 2 * tokens * hidden_size * vocab_size,
             bytes_moved=(2 * vocab_size + tokens + positions) * row_bytes,
             bytes_resident=2 * (vocab_size + positions) * row_bytes,
             counts={"tokens": tokens},
+            skippable=1 - (1 - idle_rows / point.batch_size) / 3,
         )
 
     def build(self, point: Point, device: Device) -> Problem:

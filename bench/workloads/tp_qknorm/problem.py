@@ -11,6 +11,7 @@ from torch import Tensor
 from bench.backends.torch import TORCH_DEVICES
 from bench.backends.torch.common import DTYPES
 from bench.backends.torch.compare import deviations, find_defect, named_errors
+from bench.backends.torch.private import copy_all
 from bench.core.backend import Device
 from bench.core.check import ERROR_FLOORS, Deviation, error_bound, worst_of
 from bench.core.point import Point
@@ -51,7 +52,7 @@ class QkNormProblem:
     def prepare(self, implementation: Callable[..., Any]) -> Callable[[], Outputs]:
         """With q and k as new, or a kernel that works in place would read its own outputs."""
         for live, *originals in zip(self._live, *self._stacks[:2], strict=True):
-            torch._foreach_copy_(live[:2], originals)
+            copy_all(live[:2], originals)
         return lambda: Outputs(
             [implementation(*layer) for layer in self._live], getattr(implementation, "metrics", {})
         )
@@ -101,7 +102,7 @@ class QkNormProblem:
         del self._stacks
         self._draw()
         for live, *originals in zip(self._live, *self._stacks, strict=True):
-            torch._foreach_copy_([tensor.data for tensor in live], originals)
+            copy_all([tensor.data for tensor in live], originals)
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         return dict(outputs.metrics)
@@ -115,7 +116,7 @@ class QkNormProblem:
             self._stacks = self._stacks or [
                 s.new_empty(self._layer_count, *s.shape) for s in shards
             ]
-            torch._foreach_copy_([stack[layer] for stack in self._stacks], shards)
+            copy_all([stack[layer] for stack in self._stacks], shards)
             mean_squares.append(torch.stack([x.float().square().mean(1, True) for x in whole[:2]]))
         self._mean_squares = torch.stack(mean_squares, 1)  # [q or k, layers, tokens, 1]
         self._factors = [torch.ones(stack.shape[-1]) for stack in self._stacks[:2]]

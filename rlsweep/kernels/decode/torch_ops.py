@@ -10,6 +10,7 @@ from torch import Tensor
 from rlsweep.kernels.decode.sampling import Sampling
 from rlsweep.kernels.decode.state import Cache, State
 from rlsweep.kernels.decode.weights import Layer, Linear, Norm
+from rlsweep.kernels.torch_private import addmm_relu
 
 
 def project(x: Tensor, *linears: Linear) -> Tensor:
@@ -24,7 +25,7 @@ def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
         return F.silu(F.linear(x, *gate), inplace=True).mul_(F.linear(x, *up))
     if up.bias is None:
         return F.linear(x, up.weight).relu_()
-    return torch._addmm_activation(up.bias, x, up.weight.T)  # ReLU in cuBLAS's epilogue
+    return addmm_relu(up.bias, x, up.weight.T)
 
 
 def contract(x: Tensor, down: Linear) -> Tensor:

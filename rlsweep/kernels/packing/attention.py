@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from rlsweep.kernels.packing.packs import Packs
+from rlsweep.kernels.packing.private import cudnn_attention
 
 CUDNN_MASKS, CUDNN_SPANS = 8.0, 9.0  # the compute capabilities that they need
 CUDNN_MAX_HEAD_DIM = 128
@@ -101,9 +102,6 @@ def _in_band(
 def _by_cudnn(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, layout: Spans | Masked
 ) -> jax.Array:
-    # jax.nn's wrapper has no offsets.
-    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
     if isinstance(layout, Masked):
         mask = _same(segments, segments)
         return jax.nn.dot_product_attention(
@@ -111,11 +109,12 @@ def _by_cudnn(
         )
     # JAX 0.10 strides the keys' offsets by the queries' heads.
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    attended: jax.Array = dot_product_attention(
+    cudnn = cudnn_attention()
+    attended: jax.Array = cudnn.dot_product_attention(
         q, k, v,
         q_seqlen=layout.lengths, kv_seqlen=layout.lengths,
         q_offsets=layout.offsets, kv_offsets=layout.offsets,
-        scale=q.shape[-1] ** -0.5, mask_type=MaskType.PADDING_CAUSAL,
+        scale=q.shape[-1] ** -0.5, mask_type=cudnn.MaskType.PADDING_CAUSAL,
     )  # fmt: skip
     return attended
 

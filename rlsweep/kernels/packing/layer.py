@@ -12,6 +12,7 @@ from tunix.models.qwen3 import model as qwen3
 from rlsweep.kernels.errors import UnsupportedModel
 from rlsweep.kernels.packing.attention import Layout, attend
 from rlsweep.kernels.packing.packs import Packs
+from rlsweep.kernels.packing.private import qwen2_waves
 
 
 def require_supported(model: Any) -> None:
@@ -50,7 +51,7 @@ def _rotation(attention: Any, positions: jax.Array) -> Callable[[jax.Array], jax
 
 
 def _angles(config: Any, positions: jax.Array) -> list[jax.Array]:
-    waves = qwen2._generate_pos_embeddings(positions, config.head_dim, config.rope_theta)
+    waves = qwen2_waves(positions, config.head_dim, config.rope_theta)
     return [wave.astype(config.dtype) for wave in waves]
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._symmetric_memory as symmetric
 from torch import Tensor
+
+from rlsweep.kernels.torch_private import symmetric_memory
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Exchange:
 
 
 def connect(group: Any, max_tokens: int, timeout_s: float) -> Exchange:
+    symmetric = symmetric_memory()
     device = torch.device("cuda", torch.cuda.current_device())
     shape = (2, max_tokens, dist.get_world_size(group), 2)
     mailbox = symmetric.empty(shape, dtype=torch.int64, device=device).zero_()
