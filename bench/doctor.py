@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 import textwrap
+from functools import partial
 
 from bench.core.command import EXIT_FAILED, TEXT_WIDTH, command_line, parse_arguments, run_command
 from bench.core.errors import InputError
@@ -12,6 +13,8 @@ from bench.run.entries import select_entries
 from bench.run.messages import DeviceQuery
 from bench.run.plan.compose import compose_config, composing, group_options, to_point
 from bench.run.pool.probes import device_info, find_obstacles
+
+INDENT = " " * 4
 
 
 def main(argv: list[str]) -> int:
@@ -47,10 +50,13 @@ def _examine(point: Point) -> bool:
 
 
 def _show(line: str) -> None:
-    """Wraps a long line, but keeps an install command whole so that it can be pasted."""
-    glued = re.sub(r"\S+ install [^;,]*", lambda command: command[0].replace(" ", "\0"), line)
-    wrapped = textwrap.fill(glued, TEXT_WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
-    print(wrapped.replace("\0", " "), flush=True)
+    """Wraps a long line. Its install command gets lines of its own, which a shell can take."""
+    wrap = partial(textwrap.wrap, subsequent_indent=INDENT, break_on_hyphens=False)
+    parts = re.fullmatch(r"(.*:) ((?:pip|python) .*)", line) if len(line) > TEXT_WIDTH else None
+    print(*wrap(parts[1] if parts else line, TEXT_WIDTH), sep="\n", flush=True)
+    if parts:
+        command = wrap(parts[2], TEXT_WIDTH - 2, initial_indent=INDENT, break_long_words=False)
+        print(*command, sep=" \\\n", flush=True)
 
 
 def _spell(versions: dict[str, str]) -> str:
