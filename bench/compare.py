@@ -12,7 +12,7 @@ from bench.core.point import as_typed
 from bench.report.gate.formats import FORMATS, Comparison, show_comparison
 from bench.report.gate.match import Pair, match_rows
 from bench.report.gate.verdicts import DEFAULT_THRESHOLD, Limits, judge
-from bench.report.load import load_report
+from bench.report.load import Warn, load_report
 from bench.report.rows import Report, differing_keys
 from bench.report.where import row_condition
 
@@ -20,9 +20,14 @@ from bench.report.where import row_condition
 def main(argv: list[str]) -> int:
     arguments = parse_arguments(_parser(), argv)
     require_choice("--format", arguments.format, FORMATS)
+    return conclude(compare_folders(arguments.old, arguments.new, arguments), arguments)
+
+
+def compare_folders(
+    old_folder: Path, new_folder: Path, arguments: argparse.Namespace, warn: Warn = warn
+) -> Comparison:
     limits = Limits(arguments.threshold, arguments.memory_threshold, arguments.noise_floor)
-    folders = arguments.old, arguments.new
-    old, new = (load_report([folder], warn, owns_process=True) for folder in folders)
+    old, new = (load_report([f], warn, owns_process=True) for f in (old_folder, new_folder))
     for expression in arguments.where:
         condition = row_condition(expression, [old, new])
         old, new = old.where(condition), new.where(condition)
@@ -34,12 +39,17 @@ def main(argv: list[str]) -> int:
         _require_same_devices(old, new, pairs)
     if not arguments.allow_no_match:
         _require_a_match(pairs)
-    comparison = Comparison(judge(pairs, limits), limits)
+    return Comparison(judge(pairs, limits), limits)
+
+
+def conclude(comparison: Comparison, arguments: argparse.Namespace) -> int:
+    """Prints the comparison, and returns the exit code."""
     if arguments.format == "table":
         show_comparison(comparison)
     else:
         sys.stdout.write(FORMATS[arguments.format](comparison))
-    return EXIT_FAILED if comparison.regressions else 0
+    fails = comparison.regressions or (arguments.fail_undecided and comparison.undecided)
+    return EXIT_FAILED if fails else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +57,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("old", type=Path, metavar="OLD", help="a folder of results")
     add("new", type=Path, metavar="NEW")
+    add_options(parser)
+    return parser
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--format", type=str.lower, default="table", metavar="|".join(FORMATS))
     add("--where", action="append", default=[], metavar="EXPR", help="only these rows")
     for flag, default, meaning in (
@@ -57,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, type=_fraction, default=default, metavar="FRACTION", help=meaning)
     add("--allow-different-devices", action="store_true", help="match rows across devices")
     add("--allow-no-match", action="store_true", help="exit 0 where nothing can be compared")
-    return parser
+    add("--fail-undecided", action="store_true", help="also exit 1 where it cannot tell")
 
 
 def _fraction(text: str) -> float:

@@ -69,6 +69,7 @@ hydra:
       ${command_line:} 'only=[eager,fused]' workload.beta=0.04 measure=quick
       ${command_line:} '+workload.implementations.mine={_target_:my_loss.loss,_partial_:true}'
       ${command_line:aggregate} outputs/ --output report.html
+      ${command_line:ab} main . workload=grpo_loss
       ${command_line:compare} old/ new/
       ${command_line:calibrate}
       ${command_line:doctor}

@@ -1,4 +1,4 @@
-"""Tuned kernels for training loops. Each name imports only its own framework, and no Hydra."""
+"""Tuned kernels for training loops, and `measure`. A kernel imports only its own framework."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rlsweep.kernels.packing.packs import Packs, TrainSequence, pack_sequences
     from rlsweep.kernels.packing.step import PackedStep, StepReport
     from rlsweep.kernels.qknorm.norm import FusedQKNorm
+    from rlsweep.measuring import measure
+    from rlsweep.report import Report, load
 
 __all__ = [
     "FusedQKNorm",
@@ -21,26 +23,31 @@ __all__ = [
     "GrpoOutput",
     "PackedStep",
     "Packs",
+    "Report",
     "StepReport",
     "TrainSequence",
     "UnsupportedModel",
     "fused_grpo_loss",
+    "load",
+    "measure",
     "pack_lengths",
     "pack_sequences",
 ]
 _MODULES = {
-    "decode.decoder": ("Generated", "GraphDecoder"),
-    "errors": ("UnsupportedModel",),
-    "grpo.loss": ("GrpoOutput", "fused_grpo_loss"),
-    "packing.packer": ("pack_lengths",),
-    "packing.packs": ("Packs", "TrainSequence", "pack_sequences"),
-    "packing.step": ("PackedStep", "StepReport"),
-    "qknorm.norm": ("FusedQKNorm",),
+    "kernels.decode.decoder": ("Generated", "GraphDecoder"),
+    "kernels.errors": ("UnsupportedModel",),
+    "kernels.grpo.loss": ("GrpoOutput", "fused_grpo_loss"),
+    "kernels.packing.packer": ("pack_lengths",),
+    "kernels.packing.packs": ("Packs", "TrainSequence", "pack_sequences"),
+    "kernels.packing.step": ("PackedStep", "StepReport"),
+    "kernels.qknorm.norm": ("FusedQKNorm",),
+    "measuring": ("measure",),
+    "report": ("Report", "load"),
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.kernels.{module}"), name)
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -57,7 +57,7 @@ def test_a_timer_that_errs_is_reported(tmp_path, kernel_ms, ours, peer, verdict)
     row = outcome("chain", ours * kernel_ms, kernel_ms=seen.ms, top_kernels=[seen], metrics=peers)
     write_result(tmp_path, row, **{"workload.graph": True, "workload.repeats": 8})
     section = calibration.timers(load_report([tmp_path], pytest.fail))
-    assert (section.columns["target"], section.is_met) == ([verdict], verdict == "met")
+    assert (section.columns["target"], section.is_met) == ([verdict], verdict in ("met", "tied"))
 
 
 @pytest.mark.parametrize(("bias", "noise", "are_met"), [(1.0, 0.004, True), (1.02, 0.2, False)])

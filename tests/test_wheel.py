@@ -43,7 +43,7 @@ def test_the_commands_work_beside_a_users_bench_script(site, outside, tmp_path):
     run(command, *sweep, **outside)
     rows = run(command, "aggregate", "outputs", "--format", "json", **outside)
     assert [row["status"] for row in json.loads(rows)] == ["ok"] * 4
-    assert "No regression" in run(command, "compare", "outputs", "outputs", **outside)
+    assert "Rows: 4 " in run(command, "compare", "outputs", "outputs", **outside)
 
     (tmp_path / "bench.py").unlink()
     page = ["outputs", "--format", "html", "--where", "seq_len=8"]

@@ -117,6 +117,7 @@ class Point:
             "model": self.model.name,
             "hardware": self.hardware.name,
             **{axis: getattr(self, axis) for axis in AXES},
+            **self.workload.columns(),
             **{f"model.{key}": value for key, value in shape.items()},
             **{f"workload.{key}": value for key, value in self.workload.settings().items()},
             **{f"hardware.{key}": value for key, value in self.hardware.identity().items()},

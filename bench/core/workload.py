@@ -112,6 +112,15 @@ class HasVariants(Protocol):
 
 
 @runtime_checkable
+class HasWork(Protocol):
+    """A problem whose size is known only once it is built. It overrules its workload."""
+
+    replayed: bool
+
+    def work(self) -> Work: ...
+
+
+@runtime_checkable
 class HasProbe(Protocol):
     """A problem whose first check wants more outputs than a timed call makes."""
 
@@ -174,6 +183,10 @@ class Workload:
         """The subclass's own fields: those that say what is computed."""
         common = {entry.name for entry in fields(Workload)}
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in common}
+
+    def columns(self) -> dict[str, Any]:
+        """Returns further keys of its points, which reports always show, under these names."""
+        return {}
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
         """What it takes from the model, and so what tells its points apart."""

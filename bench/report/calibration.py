@@ -60,10 +60,10 @@ def timers(report: Report) -> Section:
     }
     conclusion = (
         f"Target, for graphs: within {TOLERANCES['short']:.0%}, within {TOLERANCES['long']:.0%} "
-        "from 150 µs, and at least as close as each other timer. A tie misses that by less than "
-        f"the events' resolution, {1e3 * EVENT_RESOLUTION_MS:g} µs in a sample."
+        "from 150 µs, and at least as close as each other timer. A gap below the events' "
+        f"resolution, {1e3 * EVENT_RESOLUTION_MS:g} µs in a sample, is a tie and meets it."
     )
-    is_met = len(rows) == len(report.rows) and set(verdicts) <= {"met", ""}
+    is_met = len(rows) == len(report.rows) and set(verdicts) <= {"met", "tied", ""}
     return Section("Timers against CUPTI's kernel times", columns, conclusion, is_met)
 
 

@@ -147,7 +147,8 @@ def report_of_contests(contests: list[Contest]) -> Report:
             entries.setdefault((workload, pool[0].name), {})[pool[0].entry_key] = pool[0].entry
     settings = [contest.setting for contest in contests]
     in_use = [key for key in OPTIONAL_KEYS if any(setting[key] for setting in settings)]
-    differing = dict.fromkeys([*distinguishing_keys(settings), *in_use])
+    own = [key for s in settings for key in s if "." not in key and key not in ("seed", "find_max")]
+    differing = dict.fromkeys([*own, *distinguishing_keys(settings), *in_use])
     return Report(
         contests,
         list(measured),

@@ -35,6 +35,7 @@ class Origin:
     command: str
     overrides: list[str]
     git_commit: str | None
+    pair: str | None  # is shared with the process that took turns with it, under `rlsweep ab`
 
 
 @dataclass(slots=True)
@@ -137,6 +138,7 @@ def _origin(result: Result) -> Origin:
         provenance.get("command", ""),
         list(provenance["overrides"]),
         provenance.get("git_commit") and str(provenance["git_commit"]),
+        str(provenance["ab"]["pair"]) if "ab" in provenance else None,
     )
 
 

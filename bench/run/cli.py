@@ -19,7 +19,7 @@ from bench.run.plan.hydra_jobs import name_launch_folder
 from bench.run.plan.private import get_args_parser
 from rlsweep.version import __version__
 
-SUBCOMMANDS = ("aggregate", "calibrate", "compare", "doctor")  # each is a module of `bench`
+SUBCOMMANDS = ("ab", "aggregate", "calibrate", "compare", "doctor")  # each is a module of `bench`
 MODES = ("run", "multirun", "cfg", "info", "shell_completion")
 UNSUPPORTED = ("config_path", "config_name", "experimental_rerun")
 

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.core.errors import InputError
 from bench.core.point import SEARCH_CEILINGS
 from bench.core.result import Status
-from bench.run.messages import Cause, Finished, Stage, Step, Tried
+from bench.run.messages import Cause, Finished, Sized, Stage, Step, Tried
 from bench.run.plan.tasks import Task
 from bench.run.pool.interface import Workers
 from bench.run.pool.supervisor import supervise
@@ -19,17 +18,9 @@ MAX_GROWTH = 16
 GUIDED_TRIES = 12  # after these, memory has proved a poor guide
 
 
-@dataclass(frozen=True)
-class Found:
-    """The search has ended, and the row that follows was measured at this task's size."""
-
-    task: Task
-    tries: list[dict[str, Any]]
-
-
 def find_max(
     task: Task, workers: Workers, folder: Path
-) -> Generator[Step | Tried | Found | Finished, None, None]:
+) -> Generator[Step | Tried | Sized | Finished, None, None]:
     """Ends with the row at the size found, or with the failure that stopped the search."""
     search = _Search(task, workers, folder)
     axis, bracket, rows = search.axis, search.bracket, search.rows
@@ -49,7 +40,7 @@ def find_max(
         outcome.reason = f"{axis}={bracket.smallest_failure} is {beyond}{remarks}"
     else:
         outcome.reason = f"no larger {axis} is allowed{remarks}"
-    yield Found(found, search.tries)
+    yield Sized(found.point, found.work, search.tries)
     yield row
 
 

@@ -53,7 +53,7 @@ def code_of(sources: Sources) -> str:
 
 def changed_sources(sources: Sources) -> list[str]:
     """Returns the names of those whose contents are different now."""
-    return [name for name, digest in sources.items() if digest_of(_locate(name)) != digest]
+    return [name for name, digest in sources.items() if digest_of(locate(name)) != digest]
 
 
 def own_code() -> str:
@@ -74,17 +74,17 @@ def digest_of(place: Path) -> str:
 @cache
 def source_name(place: Path) -> str:
     names = [str(place.relative_to(root)) for root in _roots() if place.is_relative_to(root)]
-    return min((name for name in names if _locate(name) == place), key=len, default=str(place))
+    return min((name for name in names if locate(name) == place), key=len, default=str(place))
 
 
 def forget_files() -> None:
     """Lets a new launch in this process see what has changed since the last one."""
-    for function in (digest_of, source_name, _locate, _installed_places):
+    for function in (digest_of, source_name, locate, _installed_places):
         function.cache_clear()
 
 
 @cache
-def _locate(name: str) -> Path:
+def locate(name: str) -> Path:
     """Finds a source as an import would."""
     return next((root / name for root in _roots() if (root / name).exists()), Path(name))
 

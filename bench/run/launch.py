@@ -1,15 +1,15 @@
 """One launch: plans what is left to do, runs each point in a pool, and stores every row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.core.command import EXIT_FAILED, exit_code_of
-from bench.run.find_max import Found, find_max
+from bench.run.find_max import find_max
 from bench.run.identity import forget_files
-from bench.run.messages import Finished
+from bench.run.messages import Finished, Sized
 from bench.run.output import store
 from bench.run.output.progress import Progress, announce
 from bench.run.output.provenance import launch_provenance
@@ -26,7 +26,11 @@ from bench.run.pool.supervisor import supervise
 
 
 def launch(
-    plan: Sequence[Planned], argv: Sequence[str], multirun: bool, config_dir: Path | None
+    plan: Sequence[Planned],
+    argv: Sequence[str],
+    multirun: bool,
+    config_dir: Path | None,
+    finish: Callable[[Summary], int] = Summary.finish,
 ) -> int:
     """Returns the exit code. Raises InputError if the output folder or hardware is unusable."""
     asked = plan[0].point
@@ -51,7 +55,7 @@ def launch(
         except OSError as error:
             cause = f"unable to write in {store.short_path(folder)}: {error}"
             return summary.stop(f"error: stopped, {cause}.", EXIT_FAILED)
-        return summary.finish()
+        return finish(summary)
 
 
 def run_task(
@@ -65,8 +69,8 @@ def run_task(
         file = store.ResultFile(folder, run, provenance)
         with closing(measure(run, workers, file.folder)) as messages:
             for message in messages:
-                if isinstance(message, Found):
-                    file.begin(message.task, tries=message.tries)
+                if isinstance(message, Sized):
+                    file.resize(message)
                     continue
                 try:
                     # A row is saved before it is shown, so a closed terminal cannot lose it.

@@ -9,6 +9,7 @@ from typing import Any, Self
 from bench.core.backend import Ceilings, Device
 from bench.core.point import Point
 from bench.core.result import Outcome
+from bench.core.workload import Work
 from bench.run.entries import Entry
 
 Send = Callable[[Any], None]
@@ -71,6 +72,7 @@ class Job:
     stage: Stage = Stage.WHOLE
     solution: bytes | None = None  # pickled, so that the launcher imports nothing for it
     scratch: Path | None = None  # shared by a point's stages
+    turns: str | None = None  # the socket at which it asks to take a sample, under `rlsweep ab`
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,15 @@ class Step:
 class Solved:
     solution: bytes | None
     sources: dict[str, str]  # the digests of the files that computed it
+
+
+@dataclass(frozen=True)
+class Sized:
+    """The point as it is really measured, where that was not known before it ran."""
+
+    point: Point
+    work: Work
+    tries: list[dict[str, Any]] | None = None  # of `find_max`
 
 
 @dataclass(frozen=True)

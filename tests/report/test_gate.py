@@ -206,3 +206,15 @@ def test_text_stays_text(write, gate):
     assert not re.search(r"(?<!\\)<b", markdown)
     lines = [line for line in markdown.splitlines() if line.startswith("|")]
     assert {line.replace("\\|", "").count("|") for line in lines} == {9}
+
+
+@pytest.mark.parametrize(
+    ("noise", "factor", "headline", "code"),
+    [([1], 1.5, "Could not tell whether 1 row got worse.", 1), ([1] * 5, 1, "No regression.", 0)],
+)
+def test_what_could_not_be_told_is_never_called_no_regression(
+    write, gate, noise, factor, headline, code
+):
+    in_turns(write, factor, noise, kind="cpu")
+    assert (gate()[0], gate("--fail-undecided")[0]) == (0, code)
+    assert gate("--format", "markdown")[1].startswith(f"**{headline}")

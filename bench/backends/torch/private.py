@@ -1,5 +1,6 @@
 """The private parts of PyTorch that the harness uses. A missing one costs as little as it can."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -59,3 +60,22 @@ def spin(cycles: int) -> None:
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copies many tensors with few kernels."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def compile_arguments(compiled: Any) -> tuple[Any, dict[str, Any]] | None:
+    """Returns what `torch.compile` was given to make this, or None if it did not make it."""
+    if isinstance(compiled, torch._dynamo.OptimizedModule):
+        original, context = compiled._orig_mod, compiled.dynamo_ctx
+    elif inspect.isfunction(compiled) and compiled.__code__.co_name == "compile_wrapper":
+        closure = inspect.getclosurevars(compiled).nonlocals
+        original, context = closure["fn"], closure["self"]
+    else:
+        return None
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        options = {"options": backend.config}  # A mode has become its options.
+    else:
+        options = {"backend": backend.compiler_fn, **backend.kwargs}
+    return original, {"fullgraph": context.fullgraph, "dynamic": backend.dynamic, **options}

@@ -9,13 +9,14 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import NormalDist, fmean, median
+from statistics import NormalDist, fmean, median, stdev
 
 from bench.core.statistics import median_interval
 from bench.report.runs import Run
 
 FALSE_ALARM_RATE = 0.01  # that any interval of a comparison misses its true ratio
 FULL_FREEDOM = 4  # three runs a side; fewer say too little of the noise to replace the floor
+FEWEST_PAIRS = 3
 MAX_REPLICATES = 1000
 LARGEST_LOG = 700  # that a float can hold the power of
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -68,18 +69,42 @@ def estimate_change(
     reach = noise.reach(len(old), len(new), rule)
     drift = 0.0 if took_turns else _drift(old, new)
     low, high = shift - reach - max(drift, 0), shift + reach - min(drift, 0)
-    replicates = None
-    if abs(shift) > limit and not low <= 0 <= high:
-        direction = UP if shift > 0 else DOWN
-    elif -limit <= low and high <= limit:
-        direction = SAME
-    else:
-        direction = UNDECIDED
+    direction, replicates = _direction(shift, low, high, limit), None
+    if direction == UNDECIDED:
         # An estimate close under the threshold is mostly noise, and no guide to the next one.
         margin = abs(shift) if abs(shift) > limit else max(limit - abs(shift), limit / 2)
         replicates = noise.runs_to_reach(margin, min(len(old), len(new)) + 1, rule)
-    low, high = (math.exp(min(end, LARGEST_LOG)) for end in (low, high))
-    return Change(direction, math.exp(before), math.exp(after), low, high, replicates)
+    return Change(direction, _exp(before), _exp(after), _exp(low), _exp(high), replicates)
+
+
+def paired_shift(old: Sequence[float], new: Sequence[float]) -> float:
+    """Returns the log of one pair's ratio, from samples that were taken in turns."""
+    return median(math.log(after / before) for before, after in zip(old, new, strict=False))
+
+
+def estimate_paired_change(before: float, shifts: Sequence[float], rule: Rule) -> Change:
+    """Judges the shifts of pairs of processes, by an interval that may be looked at after each.
+
+    Look n may miss with a share 3 / (n (n + 1)) of the rate of false alarms. From the third look
+    on, those shares add up to 1, so it does not matter when the pairs stop.
+    """
+    count, shift, reach = len(shifts), fmean(shifts), math.inf
+    if count >= FEWEST_PAIRS:
+        tail = FALSE_ALARM_RATE / (2 * rule.rows) * FEWEST_PAIRS / (count * (count + 1))
+        reach = _student(count - 1, tail) * stdev(shifts) / math.sqrt(count)
+    low, high = shift - reach, shift + reach
+    direction = _direction(shift, low, high, math.log1p(rule.threshold))
+    return Change(direction, _exp(before), _exp(before + shift), _exp(low), _exp(high), None)
+
+
+def _direction(shift: float, low: float, high: float, limit: float) -> str:
+    if abs(shift) > limit and not low <= 0 <= high:
+        return UP if shift > 0 else DOWN
+    return SAME if -limit <= low and high <= limit else UNDECIDED
+
+
+def _exp(log: float) -> float:
+    return math.exp(min(log, LARGEST_LOG))
 
 
 def _drift(old: Sequence[Reading], new: Sequence[Reading]) -> float:

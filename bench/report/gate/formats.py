@@ -28,6 +28,7 @@ AXES = ("seq_len", "batch_size", "dtype")
 WORDS = ("implementation", "time", "memory", "notes")
 STYLES = {"faster": "green", "mended": "green", "same": "", "undecided": "yellow"}
 CHANGES_SHOWN = 20
+WIDEST_SHOWN = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Comparison:
     @property
     def regressions(self) -> int:
         return sum(finding.is_regression for finding in self.findings)
+
+    @property
+    def undecided(self) -> int:
+        return sum(finding.is_undecided for finding in self.findings)
 
     @cached_property
     def report(self) -> Report:
@@ -166,7 +171,10 @@ def _name(comparison: Comparison, finding: Finding) -> str:
 
 
 def _ratio(change: Change | None) -> str:
-    return f"{change.ratio:.3f} ({change.low:.2f}-{change.high:.2f})" if change else ""
+    if not change:
+        return ""
+    interval = f"{change.low:.2f}-{change.high:.2f}" if change.high < WIDEST_SHOWN else "wide"
+    return f"{change.ratio:.3f} ({interval})"
 
 
 def _headline(comparison: Comparison) -> str:
@@ -178,8 +186,14 @@ def _headline(comparison: Comparison) -> str:
         for label, counts in (("Rows", verdicts), ("Memory", memories))
         if counts
     ]
-    count = comparison.regressions
-    return " ".join([f"{counted(count, 'regression')}." if count else "No regression.", *tallies])
+    verdict = "No regression."
+    if comparison.regressions:
+        verdict = f"{counted(comparison.regressions, 'regression')}."
+    elif comparison.undecided:
+        verdict = f"Could not tell whether {counted(comparison.undecided, 'row')} got worse."
+    elif not any(finding.time for finding in findings):
+        verdict = "No times could be compared."
+    return " ".join([verdict, *tallies])
 
 
 def _advice(comparison: Comparison) -> Iterator[str]:
@@ -195,6 +209,8 @@ def _advice(comparison: Comparison) -> Iterator[str]:
                 remedy = f"it would take {MAX_REPLICATES} replicates or more to settle {which}"
             fewer = f"; {min(needs)} should settle the clearest" * (min(needs) < max(needs))
             yield f"The {what} of {counted(len(needs), 'row')} is undecided: {remedy}{fewer}."
+    if count := sum(f.verdict == UNDECIDED and bool(f.pair.paired_runs) for f in findings):
+        yield f"The time of {counted(count, 'row')} is undecided: it needs a larger --budget."
     changed = [f.pair for f in findings if f.time and f.time.direction in (UP, DOWN)]
     for side, sides in (("old", [p.old for p in changed]), ("new", [p.new for p in changed])):
         if count := sum("other_processes" in display.flags_of(s.row) for s in sides if s):
@@ -203,8 +219,11 @@ def _advice(comparison: Comparison) -> Iterator[str]:
                 "that changed, and may be the cause; measure those again."
             )
     doubtful = [f.pair for f in findings if f.time and f.time.direction in (UP, UNDECIDED)]
-    if doubtful and not any(pair.took_turns for pair in doubtful):
-        yield "Old and new runs that take turns would rule out a change in the machine's own speed."
+    if doubtful and not any(pair.took_turns or pair.paired_runs for pair in doubtful):
+        yield (
+            "Old and new runs that take turns, as under rlsweep ab, would rule out a change in "
+            "the machine's own speed."
+        )
     for verdict, side in ((ONLY_OLD, "old"), (ONLY_NEW, "new")):
         if count := sum(finding.verdict == verdict for finding in findings):
             yield f"Unmatched: {counted(count, 'row')} that only the {side} results have."
@@ -228,7 +247,7 @@ def _footnotes(comparison: Comparison) -> Iterator[str]:
     runs = [
         len(finding.pair.old.pool) + len(finding.pair.new.pool)
         for finding in findings
-        if finding.time and finding.pair.old and finding.pair.new
+        if finding.time and finding.pair.old and finding.pair.new and not finding.pair.paired_runs
     ]
     if few := sum(count - 2 < FULL_FREEDOM for count in runs):
         yield (

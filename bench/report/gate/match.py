@@ -7,7 +7,7 @@ from typing import Any
 
 from bench.report.pool import Pool
 from bench.report.rows import Contest, Report, Row, differing_keys
-from bench.report.runs import as_key
+from bench.report.runs import Run, as_key
 
 PLACE_KEYS = ("hardware", "device")
 
@@ -58,6 +58,15 @@ class Pair:
         """Whether the two sides' runs overlap in time."""
         pools = [side.pool for side in (self.old, self.new) if side]
         return max(p[0].origin.started for p in pools) < min(p[-1].origin.started for p in pools)
+
+    @cached_property
+    def paired_runs(self) -> list[tuple[Run, Run]]:
+        """The old and new runs that `rlsweep ab` made together."""
+        olds = (
+            {run.origin.pair: run for run in self.old.pool if run.origin.pair} if self.old else {}
+        )
+        news = self.new.pool if self.new else []
+        return [(olds[run.origin.pair], run) for run in news if run.origin.pair in olds]
 
     @property
     def crosses_devices(self) -> bool:

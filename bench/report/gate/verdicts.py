@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.core.result import BELOW_FLOOR
-from bench.report.gate.estimate import DOWN, UP, Change, Reading, Rule, estimate_change
+from bench.report.gate.estimate import (
+    DOWN,
+    UNDECIDED,
+    UP,
+    Change,
+    Reading,
+    Rule,
+    centre,
+    estimate_change,
+    estimate_paired_change,
+    paired_shift,
+)
 from bench.report.gate.match import Pair, Side
 from bench.report.rows import differing_keys, is_ranked
 from bench.report.runs import Run
@@ -39,6 +50,7 @@ class Finding:
     time: Change | None = None
     memory: Change | None = None
     is_regression: bool = False
+    is_undecided: bool = False  # A regression can be neither shown nor ruled out.
 
     @property
     def memory_verdict(self) -> str | None:
@@ -88,7 +100,10 @@ def _judge(pair: Pair, limits: Limits, rows: int) -> Finding:
         floor = limits.noise_floor
         floor = noise_floor(old.pool + new.pool) if floor is None else floor
         rule = Rule(limits.threshold, rows, floor)
-        time = estimate_change(_times(old), _times(new), rule, pair.took_turns)
+        if shifts := [paired_shift(a.samples_ms, b.samples_ms) for a, b in pair.paired_runs]:
+            time = estimate_paired_change(centre(_times(old)), shifts, rule)
+        else:
+            time = estimate_change(_times(old), _times(new), rule, pair.took_turns)
     memory, fails_on_memory = None, limits.memory_threshold is not None
     if (before := _peaks(old, old)) and (after := _peaks(new, old)):
         threshold = limits.threshold if limits.memory_threshold is None else limits.memory_threshold
@@ -96,7 +111,10 @@ def _judge(pair: Pair, limits: Limits, rows: int) -> Finding:
     gated = [time, memory if fails_on_memory else None]
     verdict = TIME_WORDS.get(time.direction, time.direction) if time else NOT_COMPARED
     is_regression = any(change and change.direction == UP for change in gated)
-    return Finding(pair, verdict, obstacle, time, memory, is_regression)
+    is_open = not time or any(change and change.direction == UNDECIDED for change in gated)
+    return Finding(
+        pair, verdict, obstacle, time, memory, is_regression, is_open and not is_regression
+    )
 
 
 def _obstacle_to_timing(old: Side, new: Side) -> str | None:

@@ -1,5 +1,6 @@
-"""The page's plots as files, for a pull request."""
+"""The page's plots by themselves, for a pull request or a notebook."""
 
+import base64
 from collections.abc import Callable, Iterator
 
 from bench.report.page.chapters import chapters_of
@@ -19,3 +20,14 @@ def plot_files(report: Report, warn: Callable[[str], None]) -> Iterator[tuple[st
         for plot in chapter.plots:
             for suffix, contents in zip(FORMATS, plot.render(*FORMATS), strict=True):
                 yield f"{plot.name}.{suffix}", contents
+
+
+def plots_as_images(report: Report) -> str:
+    """Returns HTML for a notebook: each sweep's first curves, or else the plots of one point."""
+    images = []
+    for chapter in chapters_of(report, Looks(report)):
+        for view in [views[0] for views in chapter.sweeps.values()] or chapter.points[:1]:
+            for plot in view.plots:
+                content = base64.b64encode(plot.render("svg")[0]).decode()
+                images.append(f'<img alt="{plot.name}" src="data:image/svg+xml;base64,{content}">')
+    return "".join(images)

@@ -20,6 +20,7 @@ from bench.core.errors import InputError
 from bench.core.files import safe_name, write_atomically
 from bench.core.point import Point
 from bench.core.result import RESULT_FILE, Outcome, Result
+from bench.run.messages import Sized
 from bench.run.plan.tasks import Task
 
 LOG_FILE = "worker.log"
@@ -31,22 +32,29 @@ class ResultFile:
 
     def __init__(self, launch_folder: Path, task: Task, provenance: dict[str, Any]) -> None:
         self.folder = _start_point_folder(launch_folder, task)
-        self._provenance = {"overrides": task.planned.overrides, **task.placement, **provenance}
-        self.begin(task)
-
-    def begin(self, task: Task, **provenance: object) -> None:
-        """Starts the record anew, as `find_max` does for the size that it has found."""
         started = datetime.now(UTC).isoformat(timespec="milliseconds")
         about = {"started": started, "device": asdict(task.info.device)}
         self._result = Result(
             id=uuid.uuid4().hex,
             point=task.point.identity(),
             config=asdict(task.point),
-            provenance=about | self._provenance | provenance,
+            provenance={
+                **about,
+                "overrides": task.planned.overrides,
+                **task.placement,
+                **provenance,
+            },
             work=task.work,
             ceilings=task.info.ceilings,
             floor_ms=task.floor_ms,
         )
+
+    def resize(self, sized: Sized) -> None:
+        result = self._result
+        result.point, result.config = sized.point.identity(), asdict(sized.point)
+        result.work, result.floor_ms = sized.work, sized.work.floor_ms(result.ceilings)
+        if sized.tries is not None:
+            result.provenance["tries"] = sized.tries
 
     def add(self, outcome: Outcome, topology: dict[str, Any] | None) -> None:
         self._result.implementations[outcome.name] = outcome

@@ -55,7 +55,7 @@ class Summary:
         shown: list[Result] = []
         statuses: Counter[Status] = Counter()
         failures, failed, advice = [], False, None
-        for count, (file, result) in enumerate(self._results(), 1):
+        for count, (file, result) in enumerate(self.results(), 1):
             shown = [*shown, result] if count <= MAX_TABLE_RESULTS else []
             outcomes = result.implementations.values()
             advice = advice or self._advice(result)
@@ -101,7 +101,8 @@ class Summary:
             f"not use: {shlex.join([*words, f'only={passed[0]}'])}"
         )
 
-    def _results(self) -> Iterator[tuple[Path, Result]]:
+    def results(self) -> Iterator[tuple[Path, Result]]:
+        """Yields this launch's results, and the rows of earlier ones that it kept."""
         places = [place for place in (*self.earlier, self.folder) if place.exists()]
         for file, result in each_result(places, warn):
             names = self.earlier.get(file, result.implementations)

@@ -77,7 +77,7 @@ def label_points(points: Sequence[Point]) -> list[str]:
     }
     return [
         " ".join(
-            [identity["workload"], identity["model"]]
+            [name for name in (identity["workload"], identity["model"]) if name]
             + [f"{k}={as_typed(identity[k])}" for k in keys[identity["workload"]] if k in identity]
         )
         for identity in (as_asked(point.identity()) for point in points)

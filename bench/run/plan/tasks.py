@@ -46,6 +46,7 @@ class Task:
     label: str = ""
     finished: Mapping[str, int] = field(default_factory=dict)  # stored replicates, by entry
     placement: Mapping[str, Any] = field(default_factory=dict)  # its GPU or Slurm job
+    turns: str | None = None  # as in a Job
 
     def runs(self) -> list["Task"]:
         """Returns a task for each result file that is left to write."""
@@ -70,7 +71,7 @@ class Task:
     @property
     def single_call(self) -> bool:
         point = self.point
-        if point.profile or point.hardware.launcher or point.workload.replayed:
+        if point.profile or point.hardware.launcher or point.workload.replayed or self.turns:
             return False
         is_slow = point.measure.allows_one_call(self.floor_ms) and self.info.knows_compile_time
         return is_slow and point.workload.can_time_first_call(point)

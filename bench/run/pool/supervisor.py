@@ -12,7 +12,18 @@ from tempfile import TemporaryDirectory
 from bench.core.backend import load_backend
 from bench.core.result import BELOW_FLOOR, Outcome, Status
 from bench.run.identity import Sources, code_of, with_imports
-from bench.run.messages import Apart, Cause, Checked, Finished, Job, Leaving, Solved, Stage, Step
+from bench.run.messages import (
+    Apart,
+    Cause,
+    Checked,
+    Finished,
+    Job,
+    Leaving,
+    Sized,
+    Solved,
+    Stage,
+    Step,
+)
 from bench.run.output.store import LOG_FILE
 from bench.run.plan.tasks import Task
 from bench.run.pool.interface import WorkerDied, Workers
@@ -21,7 +32,7 @@ from bench.run.worker.job import run_job
 # `timeout_s` is for an implementation's calls. Imports and the reference get at least this.
 HARNESS_LIMIT_S = 3600
 
-Message = Step | Checked | Finished
+Message = Step | Sized | Checked | Finished
 
 
 def supervise(
@@ -34,13 +45,24 @@ def supervise(
         yield Finished(outcomes.pop(name), Cause.WORKLOAD)
     point, fixed = task.point, {name: outcome.sources for name, outcome in outcomes.items()}
     outcomes = {name: replace(outcome, sources={}) for name, outcome in outcomes.items()}
-    job = Job(point, task.runnable, outcomes, task.single_call, folder, task.work.repeats, stage)
+    job = Job(
+        point,
+        task.runnable,
+        outcomes,
+        task.single_call,
+        folder,
+        task.work.repeats,
+        stage,
+        turns=task.turns,
+    )
     with ExitStack() as stack:
         if stage == Stage.WHOLE and load_backend(point.workload.backend).ISOLATES:
             scratch = TemporaryDirectory(prefix="rlsweep-", ignore_cleanup_errors=True)
             job = replace(job, stage=Stage.SOLVE, scratch=Path(stack.enter_context(scratch)))
         for message in stack.enter_context(closing(_Supervisor(job, workers).run())):
-            if isinstance(message, Finished):
+            if isinstance(message, Sized):
+                task = replace(task, work=message.work)
+            elif isinstance(message, Finished):
                 _complete(message.outcome, fixed[message.outcome.name], task)
             yield message
 
@@ -116,7 +138,7 @@ class _Supervisor:
             case Checked(outcome):
                 self._remember(outcome)
                 yield message
-            case Step():
+            case Step() | Sized():
                 yield message
 
     def _blame(

@@ -10,8 +10,9 @@ from typing import Any
 
 from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample, load_backend
 from bench.core.check import Deviation
+from bench.core.errors import first_line
 from bench.core.files import safe_name
-from bench.core.workload import HasMiniature, HasProbe, Problem
+from bench.core.workload import HasMiniature, HasProbe, HasWork, Problem
 from bench.run.messages import Job, Send, Step
 from bench.run.worker.global_state import Switches
 from bench.run.worker.group import RankGroup
@@ -30,6 +31,9 @@ class Caller:
         self._backend, self._problem = backend, problem
         self._entries = {entry.name: entry for entry in job.entries}
         self._implementations: dict[str, Implementation] = {}
+        self.is_replayed = (
+            problem if isinstance(problem, HasWork) else job.point.workload
+        ).replayed
         self.switches = Switches(load_backend(job.point.workload.backend))
 
     def load(self, name: str) -> None:
@@ -75,8 +79,12 @@ class Caller:
         with self.switches.of(name):
             implementation.step("reset")
             call = self._problem.prepare(implementation.function)
-            with implementation.capturing():
-                implementation.replay = self._backend.record(call)
+            try:
+                with implementation.capturing():
+                    implementation.replay = self._backend.record(call)
+            except RuntimeError as error:
+                cause = first_line(error.__context__ or error)  # Ending the capture fails too.
+                raise RuntimeError(f"it cannot be recorded in a CUDA graph: {cause}") from error
 
     def close(self, name: str) -> None:
         if implementation := self._implementations.pop(name, None):

@@ -16,6 +16,7 @@ from bench.core.hardware import HardwareConfig
 from bench.core.point import as_literal
 from bench.core.result import Status
 from bench.run.entries import Entry
+from bench.run.identity import OWN_PACKAGES, is_local
 
 
 def import_target(entry: Entry) -> None:
@@ -102,7 +103,8 @@ def _place_in(top_module: str, error: BaseException) -> str:
     places = [
         f" ({Path(frame.f_code.co_filename).name}:{line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] == top_module != "bench"
+        if (package := frame.f_globals.get("__name__", "").partition(".")[0]) not in OWN_PACKAGES
+        and (package == top_module or is_local(package, frame.f_code.co_filename))
     ]
     return places[-1] if places else ""
 

@@ -15,6 +15,7 @@ from bench.run.worker.caller import Caller
 from bench.run.worker.group import ALONE, RankGroup
 from bench.run.worker.judge import Judge
 from bench.run.worker.rows import Rows
+from bench.run.worker.turns import DONE, SAMPLE, await_turn
 
 YARDSTICK = "\0"  # prefixes their names in the rounds, where no implementation's can clash
 
@@ -32,12 +33,13 @@ class Rounds:
     ) -> None:
         self._send, self._job, self._group, self._backend = send, job, group, backend
         self._rows, self._caller, self._judge = rows, caller, judge
-        self._measure, self._is_replayed = job.point.measure, job.point.workload.replayed
+        self._measure, self._is_replayed = job.point.measure, caller.is_replayed
 
     def run(self, problem: Problem) -> None:
         self._rows.is_crowded = len(self._rows.open) > 1
         self._warm_up()
         self._time_in_rounds(problem.yardsticks() if isinstance(problem, HasYardsticks) else {})
+        self._await_turn(DONE)
         self._judge.stop_varying()
         self._measure_energy()
 
@@ -67,6 +69,7 @@ class Rounds:
         for turn in take_turns(samples, measure):
             if not self._rows.open:
                 return
+            self._await_turn(SAMPLE)
             if turn in self._rows.open:
                 with self._rows.blaming(turn):
                     self._take_sample(turn)
@@ -81,11 +84,17 @@ class Rounds:
             monitor.poll()
         for outcome in self._rows.open.values():
             outcome.record_conditions(monitor)
+            if self._job.turns:  # The other side is such a process.
+                outcome.flags = [flag for flag in outcome.flags if flag != "other_processes"]
             outcome.yardsticks_ms = {
                 name: samples[YARDSTICK + name]
                 for name in yardsticks
                 if YARDSTICK + name in samples
             }
+
+    def _await_turn(self, request: bytes) -> None:
+        if self._job.turns:
+            await_turn(self._job.turns, request, self._send, self._group)
 
     def _sample(self, name: str, activity: str) -> Sample:
         self._judge.vary_inputs()

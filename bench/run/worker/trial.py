@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from bench.core.backend import Backend, Sample
 from bench.core.result import Status
-from bench.core.workload import HasMetrics, HasMiniature, HasProbe, HasTexts, Problem
-from bench.run.messages import Cause, Checked, Job, Send, Solved, Stage, Step
+from bench.core.workload import HasMetrics, HasMiniature, HasProbe, HasTexts, HasWork, Problem
+from bench.run.messages import Cause, Checked, Job, Send, Sized, Solved, Stage, Step
 from bench.run.worker.caller import Caller
 from bench.run.worker.group import RankGroup
 from bench.run.worker.implementation import (
@@ -28,7 +28,6 @@ AFTER_TIMING = "after timing, on changed inputs: "
 class Trial:
     def __init__(self, send: Send, job: Job, group: RankGroup, backend: Backend) -> None:
         self._send, self._job, self._group, self._measure = send, job, group, job.point.measure
-        self._is_replayed = job.point.workload.replayed
         self._backend, self._rows = backend, Rows(send, job, group, backend)
 
     def run(self) -> bool:
@@ -62,6 +61,8 @@ class Trial:
         with noting_imports():
             builder = pickle.loads(job.solution) if job.solution else job.point.workload
             self._problem: Problem = builder.build(job.point, self._backend.device)
+            if isinstance(self._problem, HasWork):
+                self._send(Sized(job.point, self._problem.work()))
             self._caller = Caller(self._send, job, self._group, self._backend, self._problem)
             self._judge = Judge(self._send, self._group, self._problem)
             self._rows.watch(self._caller)
@@ -94,7 +95,7 @@ class Trial:
     def _check_alone(self, name: str) -> None:
         backend, hardware, outcome = self._backend, self._job.point.hardware, self._rows.open[name]
         self._caller.load(name)
-        outcome.timer = backend.replay_timer if self._is_replayed else backend.timer
+        outcome.timer = backend.replay_timer if self._caller.is_replayed else backend.timer
         outcome.cold_l2 = self._measure.cold_l2
         monitor = backend.monitor()
         if self._job.single_call:
@@ -123,7 +124,7 @@ class Trial:
             phases_ms = {} if outcome.compile_ms else first.phases_ms
             outcome.add_sample(Sample(first.ms - (outcome.compile_ms or 0), phases_ms))
             self._judge.in_full(outcome, outputs, outcome.check)
-        elif outcome.status == Status.OK and self._is_replayed:
+        elif outcome.status == Status.OK and self._caller.is_replayed:
             del outputs
             self._caller.record(name)
             outputs = self._caller.call(name, "first replay")[1]

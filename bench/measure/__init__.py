@@ -1,0 +1,1 @@
+"""Turns the functions given to `rlsweep.measure` into an ordinary workload, and launches it."""
