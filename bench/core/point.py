@@ -11,6 +11,7 @@ from bench.core.errors import InputError, require_choice, require_range
 from bench.core.hardware import HARDWARE_OF_DEVICE as HARDWARE_OF_DEVICE
 from bench.core.hardware import HardwareConfig as HardwareConfig
 from bench.core.hardware import SlurmRequest as SlurmRequest
+from bench.core.hub import files_digest
 from bench.core.model import RANDOM, ModelConfig
 from bench.core.sampling import MeasureConfig
 from bench.core.workload import TIME_UNITS
@@ -47,6 +48,7 @@ class Point:
     resume: bool = False
     dry_run: bool = False
     profile: bool = False
+    debug: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -79,6 +81,11 @@ class Point:
             require_choice("find_max", self.find_max, sizes)
         self.hardware.validate()
         self._require_fitting_hardware()
+        if self.debug and (self.hardware.launcher or self.hardware.devices):
+            raise InputError(
+                "debug=true: runs in this process on one device; use hardware=cpu or "
+                "hardware=single_gpu, without hardware.devices"
+            )
         self.measure.validate()
         require_choice("workload.time_unit", self.workload.time_unit, TIME_UNITS)
         self.workload.validate(self)
@@ -100,13 +107,17 @@ class Point:
         raise InputError(f"hardware={hardware.name}: workload {workload.name} {cause}")
 
     def identity(self) -> dict[str, Any]:
-        """What is computed, and where, under the command line's keys."""
+        """Returns what is computed, and where, under the command line's keys."""
         shape = self.workload.model_keys(self.model)
+        if self.model.id:
+            digest = files_digest(self.model.id, with_weights=self.model.weights != RANDOM)
+            shape = shape | {"files_digest": digest}
         return {
             "workload": self.workload.name,
             "model": self.model.name,
             "hardware": self.hardware.name,
             **{axis: getattr(self, axis) for axis in AXES},
+            **self.workload.columns(),
             **{f"model.{key}": value for key, value in shape.items()},
             **{f"workload.{key}": value for key, value in self.workload.settings().items()},
             **{f"hardware.{key}": value for key, value in self.hardware.identity().items()},

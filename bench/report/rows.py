@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from bench.core.point import OPTIONAL_KEYS, distinguishing_keys, override_key
-from bench.core.result import SHARED_DEVICE, Result, Status
+from bench.core.result import UNRANKED_FLAGS, Result, Status
 from bench.report.pool import Pool, metrics, pools_of, row_of
 from bench.report.runs import Origin, Run, runs_of, versions_in
-from bench.report.runs import replicate_key as replicate_key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +17,12 @@ COLUMNS = (
     "seq_len", "batch_size", "dtype", "median_ms", "ci_low_ms", "ci_high_ms", "samples", "runs",
     "peak_memory_gib", "extra_memory_gib", "speedup", "floor_ratio", "flags",
 )  # fmt: skip
+# These columns keep their type even where all their values are null.
+COLUMN_TYPES = {
+    **{name: "float64" if name.endswith(("_ms", "_gib")) else "string" for name in COLUMNS},
+    **dict.fromkeys(("seq_len", "batch_size", "samples", "runs"), "int64"),
+    **dict.fromkeys(("speedup", "floor_ratio"), "float64"),
+}
 
 Row = dict[str, Any]  # by column; what was not measured is None or absent
 
@@ -89,10 +94,19 @@ class Report:
         return (list(map(row.get, columns)) for row in self.rows)
 
     def frame(self) -> "pd.DataFrame":
+        """Returns the rows in pandas. A missing number is NaN, or NA in a column of integers."""
         import pandas as pd  # slow to import, and most formats do without
 
-        # As objects, so that a missing value stays null and turns no integer into a float.
-        return pd.DataFrame(list(self.values()), columns=self.columns, dtype=object)
+        def typed(name: str) -> "pd.Series[Any]":
+            values = [row.get(name) for row in self.rows]
+            kinds = {type(value) for value in values} - {type(None)}
+            if COLUMN_TYPES.get(name) == "float64" or name in self.metric_columns:
+                return pd.Series(values, dtype="float64")
+            if kinds <= {int} and (kinds or COLUMN_TYPES.get(name) == "int64"):
+                return pd.Series(values, dtype="Int64")  # or one null would make them floats
+            return pd.Series(values)
+
+        return pd.DataFrame({name: typed(name) for name in self.columns})
 
     def where(self, keep: Callable[[Row], bool]) -> "Report":
         """These rows alone, with the speedups and winners that they had among all."""
@@ -133,7 +147,8 @@ def report_of_contests(contests: list[Contest]) -> Report:
             entries.setdefault((workload, pool[0].name), {})[pool[0].entry_key] = pool[0].entry
     settings = [contest.setting for contest in contests]
     in_use = [key for key in OPTIONAL_KEYS if any(setting[key] for setting in settings)]
-    differing = dict.fromkeys([*distinguishing_keys(settings), *in_use])
+    own = [key for s in settings for key in s if "." not in key and key not in ("seed", "find_max")]
+    differing = dict.fromkeys([*own, *distinguishing_keys(settings), *in_use])
     return Report(
         contests,
         list(measured),
@@ -149,7 +164,7 @@ def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def is_ranked(row: Mapping[str, Any]) -> bool:
     flags = row["flags"]
-    return row["status"] == "ok" and not (flags and SHARED_DEVICE in flags.split(","))
+    return row["status"] == "ok" and UNRANKED_FLAGS.isdisjoint((flags or "").split(","))
 
 
 def _contest(runs: Sequence[Run], baseline: str) -> Contest:

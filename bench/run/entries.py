@@ -3,7 +3,7 @@
 import itertools
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -44,8 +44,13 @@ class Entry:
     def top_module(self) -> str:
         return str(self.config["_target_"]).partition(".")[0]
 
+    @property
+    def targets(self) -> list[str]:
+        """Its own `_target_`, and those of its arguments."""
+        return list(_targets_in(self.config))
+
     def versions(self) -> dict[str, str]:
-        """Of the required libraries that are installed."""
+        """Returns the versions of the required libraries that are installed."""
         names = (_parsed(text).name for text in self.requires)
         return {name: version for name in names if (version := _installed_version(name))}
 
@@ -53,7 +58,7 @@ class Entry:
         return self.install or shlex.join(["pip", "install", *self.requires])
 
     def obstacle(self, device: Device, as_ranks: bool = False) -> str | None:
-        """What is known, without importing it, to keep this from running."""
+        """Returns what keeps this from running, as far as is known without importing it."""
         obstacles = []
         if self.device not in (None, device.kind):
             hardware = f"multi_{self.device}" if as_ranks else HARDWARE_OF_DEVICE[str(self.device)]
@@ -70,7 +75,7 @@ class Entry:
 
 
 def select_entries(implementations: Mapping[str, Any], only: object) -> list[Entry]:
-    """In the configuration's order. `only` names entries, or single variants of them."""
+    """Returns the entries or variants that `only` names, in the configuration's order."""
     families = {str(name): _expand(str(name), config) for name, config in implementations.items()}
     if only is None:
         wanted = [str(name) for name, c in implementations.items() if c.get("enabled") is not False]
@@ -122,6 +127,14 @@ def _expand(name: str, config: object) -> list[Entry]:
         row = f"{name}[{label}]" if label else name
         entries[row] = Entry(row, arguments | chosen, requires, **texts)
     return list(entries.values())
+
+
+def _targets_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+        yield value["_target_"]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _targets_in(item)
 
 
 def _require_module(key: str, entry: Entry) -> None:

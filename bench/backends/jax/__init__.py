@@ -14,14 +14,20 @@ from bench.core.hardware import HardwareConfig
 PRELOAD = tuple(f"{__name__}.{module}" for module in ("backend", "warm"))
 PRELOAD_ENV: dict[str, str] = {}
 ISOLATES = True  # the allocator's peak cannot be reset
+SWITCHES = (
+    "jax_default_matmul_precision", "jax_enable_x64", "jax_disable_jit", "jax_debug_nans",
+    "jax_debug_infs", "jax_default_prng_impl", "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_disable_most_optimizations",
+    "jax_optimization_level",
+)  # fmt: skip
 
 
 @contextmanager
 def keeping_forkable() -> Iterator[None]:
-    from jax._src.xla_bridge import backends_are_initialized
+    from bench.backends.jax.private import has_started_devices
 
     yield
-    if backends_are_initialized():
+    if has_started_devices():
         raise RuntimeError("it starts JAX's devices, which a fork cannot use")
 
 
@@ -39,8 +45,20 @@ def open_backend(hardware: HardwareConfig) -> Backend:
     return JaxBackend(hardware)
 
 
+def read_switches() -> dict[str, Any]:
+    import jax
+
+    values = jax.config.values
+    return {name: values[name] for name in SWITCHES if name in values}
+
+
+def set_switch(name: str, value: Any) -> None:
+    import jax
+
+    jax.config.update(name, value)
+
+
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
-    """Before `open_backend`, on each host of several. Returns the topology."""
     from bench.backends.jax import hosts
 
     import_module(f"{__name__}.warm")
@@ -48,11 +66,6 @@ def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
 
 
 def count_progress() -> tuple[int, ...]:
-    """Asked from another thread, of a host that seems to hang."""
     from bench.backends.jax import hosts
 
-    return (hosts.company.calls_returned,)
-
-
-def forget_job() -> None:
-    """A process serves one job only."""
+    return (hosts.host_state.calls_returned,)

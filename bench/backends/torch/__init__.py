@@ -9,7 +9,7 @@ from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 
 TORCH_DEVICES = {"cpu": "cpu", "gpu": "cuda"}  # by the kind of device
-PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "warm"))
+PRELOAD = tuple(f"{__name__}.{module}" for module in ("cpu", "cuda", "switches", "warm"))
 # Otherwise asking whether there is a GPU starts CUDA, and forked children cannot use it.
 PRELOAD_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -34,22 +34,31 @@ def open_backend(hardware: HardwareConfig) -> Backend:
     return CudaBackend() if _uses_gpu(hardware) else CpuBackend()
 
 
+def read_switches() -> dict[str, Any]:
+    from bench.backends.torch import switches
+
+    return switches.read_switches()
+
+
+def set_switch(name: str, value: Any) -> None:
+    from bench.backends.torch import switches
+
+    switches.set_switch(name, value)
+
+
 def join_ranks(hardware: HardwareConfig) -> dict[str, Any]:
-    """Before `open_backend`, for a distributed workload. Returns the topology."""
     from bench.backends.torch import ranks
 
     return ranks.join(hardware, _uses_gpu(hardware))
 
 
 def count_progress() -> tuple[int, ...]:
-    """Asked from another thread, of a rank that seems to hang."""
     from bench.backends.torch import ranks
 
     return ranks.count_progress()
 
 
 def forget_job() -> None:
-    """Between the points that one rank serves."""
     import torch
 
     torch.compiler.reset()
