@@ -75,6 +75,7 @@ workload:
       known_issue: >-
         by default it sums its gradients in 16 bits; install its newer source from
         github.com/apple/ml-cross-entropy, and add +workload.implementations.cce.accum_e_fp32=true
+        or .impl=cce_exact
     fused:
       _target_: bench.workloads.grpo_loss.implementations.fused.loss
       _partial_: true

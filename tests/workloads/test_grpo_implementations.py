@@ -1,12 +1,14 @@
 """Every entry of the workload, with its real library, on the cases that have broken others."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench import Unavailable
 from bench.run.plan import plan_points
 from bench.run.worker.implementation import Implementation
 from bench.workloads.grpo_loss.objective import Batch, Objective
@@ -96,6 +98,44 @@ def test_the_objective_is_that_of_trls_trainer_without_its_kl_correction(case):
         return GRPOTrainer._compute_loss(trainer, None, batch)
 
     assert_close(run(loss_of("eager", objective, True), inputs), run(trls_loss, inputs), 1e-4)
+
+
+def test_cce_is_given_an_entrys_keywords_and_names_the_remedy_for_one_it_lacks(monkeypatch):
+    from bench.workloads.grpo_loss.implementations import cce
+
+    inputs = with_policies(make_inputs([5, 8], dtype=torch.bfloat16), 1.0)
+    inputs["advantages"] = torch.tensor([1.5, -0.3])
+
+    def loss(given, **options):
+        return cce.loss(Batch(**given), USUAL, **options)
+
+    with torch.compiler.set_stance("force_eager"):  # of its kinds, only this runs on a CPU
+        found = run(partial(loss, impl="torch_compile"), inputs)
+    assert_close(found, truth(inputs, **vars(USUAL)), 4e-2)
+    monkeypatch.setattr(cce, "KEYWORDS", cce.KEYWORDS - {"accum_e_fp32"})
+    with pytest.raises(Unavailable, match=r"takes no accum_e_fp32; for the newest: pip install"):
+        loss(inputs, accum_e_fp32=True)
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_ligers_backward_gemms_are_in_16_bits_under_autocast(autocast):
+    from bench.workloads.grpo_loss.implementations.liger import FusedLinear
+
+    liger = FusedLinear(chunk=1, compiled=False, autocast=autocast)
+    liger.setup(None, USUAL)
+    inputs = with_policies(make_inputs([5, 8], dtype=torch.bfloat16), 1.0)
+    with GemmTypes() as gemms:
+        run(lambda given: liger(Batch(**given), USUAL), inputs)
+    assert (torch.float32 in gemms.seen) != autocast and gemms.seen
+
+
+class GemmTypes(TorchDispatchMode):
+    seen = frozenset()
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function is torch.ops.aten.mm.default:
+            self.seen |= {arguments[0].dtype}
+        return function(*arguments, **keywords or {})
 
 
 def test_every_cpu_implementation_passes_in_a_launch(launch):
