@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,10 @@ def test_every_setting_implementation_and_flag_is_documented(name, page):
     names = [*workload.settings(), *workload.implementations, *FLAG_MEANINGS]
     names += [column for table in workload.tables for column in table]
     assert [name for name in names if f"`{name}`" not in pages] == []
+
+
+@pytest.mark.slow
+def test_the_example_of_measure_runs(tmp_path):
+    (tmp_path / "norms.py").write_text(example_file("measure.md", "# norms.py"))
+    out = subprocess.check_output([sys.executable, "norms.py"], cwd=tmp_path, text=True)
+    assert out.count(" ok ") == 4

@@ -83,7 +83,7 @@ def require_tensors(inputs: Callable[..., Any], grid: Mapping[str, list[Any]]) -
             )
 
 
-def dtype_names(dtype: object) -> list[str]:
+def dtype_names(dtype: Any) -> list[str]:
     names = {kind: name for name, kind in DTYPES.items()}
     given = dtype if isinstance(dtype, list | tuple) else [dtype] * (dtype is not None)
     return [names.get(kind, str(kind)) for kind in given]

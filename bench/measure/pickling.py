@@ -54,7 +54,7 @@ def sending_by_value(caller: str) -> Iterator[None]:
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            file = getattr(module, "__dict__", {}).get("__file__")
+            file = getattr(module, "__dict__", {}).get("__file__") or ""
             is_users = file and is_local(name, file) and name.partition(".")[0] not in OWN_PACKAGES
             is_new = is_users and module.__name__ == name and name not in registered
             if is_new and (name == caller or not _is_importable(name, file)):

@@ -32,7 +32,9 @@ def points_not_faster(report: Report, name: str, rival: str, factor: float) -> I
             yield f"{unranked[0]} has no time to compare at {point}"
             continue
         own, other = rows[name], rows[rival]
-        least = other.get("ci_low_ms", other["median_ms"]) / own.get("ci_high_ms", own["median_ms"])
+        least = (other.get("ci_low_ms") or other["median_ms"]) / (
+            own.get("ci_high_ms") or own["median_ms"]
+        )
         if least <= factor:
             yield (
                 f"{name} is {other['median_ms'] / own['median_ms']:.2f} times as fast as {rival} "

@@ -71,7 +71,7 @@ def compile_arguments(compiled: Any) -> tuple[Any, dict[str, Any]] | None:
         original, context = closure["fn"], closure["self"]
     else:
         return None
-    backend = context.callback
+    backend: Any = context.callback
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     if isinstance(backend, torch._TorchCompileInductorWrapper):
