@@ -159,3 +159,11 @@ def test_an_adapter_is_refused_rather_than_ignored():
     model.model.layers[1].self_attn.q_proj = Adapted(48, 48)
     with pytest.raises(UnsupportedModel, match="Adapted; merge adapters"):
         decoder.generate(*left_padded([2]), max_new_tokens=1)
+
+
+def test_each_row_has_its_own_limit_and_chosen_rows_keep_their_logits():
+    decoder, batch = GraphDecoder(make_model()), left_padded([4, 2, 3])
+    whole = decoder.generate(*batch, max_new_tokens=4, return_logits=True)
+    out = decoder.generate(*batch, max_new_tokens=[4, 1, 4], return_logits=[2, 0])
+    assert out.mask.sum(1).tolist() == [4, 1, 4]
+    assert_close(out.logits, whole.logits[[2, 0]])

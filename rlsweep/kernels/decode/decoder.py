@@ -45,14 +45,14 @@ class GraphDecoder:
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         pad_token_id: int | None = None,
-        return_logits: bool = False,
+        return_logits: bool | Sequence[int] = False,
         on_first_token: Callable[[], None] | None = None,
     ) -> Generated:
         """Temperature 0 is greedy. EOS and PAD default to the model's; `[]` means no EOS."""
@@ -63,6 +63,10 @@ class GraphDecoder:
             prompts, lengths = pack_prompts(
                 input_ids.to(device), attention_mask, len(weights.embedding)
             )
+            limits = torch.as_tensor(max_new_tokens, device=device).expand(len(prompts))
+            _require_room(0, int(limits.min()), weights.max_positions)
+            max_new_tokens = int(limits.max())
+            wanted = slice(None) if isinstance(return_logits, bool) else list(return_logits)
             _require_room(prompts.shape[1], max_new_tokens, weights.max_positions)
             eos, pad = self._special_tokens(eos_token_id, pad_token_id)
             eos_ids = torch.tensor(eos, dtype=torch.int64, device=device)
@@ -81,14 +85,15 @@ class GraphDecoder:
             kept = []
             for drawn in range(1, max_new_tokens + 1):
                 if return_logits:
-                    kept.append(logits.cpu())
+                    kept.append(logits[wanted].cpu())
                 is_due = eos and drawn % EOS_CHECK_STEPS == 0
                 if drawn == max_new_tokens or (is_due and _all_ended(state, drawn, eos_ids)):
                     break
                 logits = step()
 
             mask = completion_mask(state.tokens[:, :drawn], eos_ids)
-            longest = int(mask.sum(1).max()) if eos else drawn
+            mask &= torch.arange(drawn, device=device) < limits[:, None]
+            longest = int(mask.sum(1).max())
             mask = mask[:, :longest]
             return Generated(
                 state.tokens[:, :longest].where(mask, pad),
