@@ -2,6 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from bench.workloads.decoding.model import randomise
@@ -40,10 +41,22 @@ ARCHITECTURES = {
          "_remove_final_layer_norm": True},
     ),
 }  # fmt: skip
+WINDOWED = {
+    "mistral": ("mistral", GATED | {"sliding_window": 5}),
+    "qwen2_sliding": (
+        "qwen2", GATED | {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 2},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GATED | {"head_dim": 16, "query_pre_attn_scalar": 90, "final_logit_softcapping": 9.0,
+                 "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"],
+                 "tie_word_embeddings": False},
+    ),
+}  # fmt: skip
 
 
 def make_model(name="qwen2", device="cpu", dtype=torch.float32, **fields):
-    family, own = ARCHITECTURES.get(name, (name, GATED))
+    family, own = (ARCHITECTURES | WINDOWED).get(name, (name, GATED))
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | own | fields))
     randomise(model, seed=0)
     return model.to(device, dtype).eval()
@@ -73,3 +86,13 @@ def logits_alone(model, prompts, mask, tokens):
         for prompt, real, new in zip(prompts, mask, tokens, strict=True)
     )
     return torch.stack([row[-tokens.shape[1] :] for row in rows]).cpu()
+
+
+def assert_greedy(decoder, model, prompts, mask, steps=3):
+    out = decoder.generate(prompts, mask, max_new_tokens=steps, return_logits=True)
+    expected = logits_alone(model, prompts, mask, out.tokens)
+    real, likeliest = out.mask.cpu(), expected.log_softmax(2).max(2)
+    assert_close(out.logits, expected * real[..., None], atol=2e-4, rtol=0)
+    assert torch.equal(out.tokens.cpu()[real], likeliest.indices[real])
+    assert_close(out.logprobs.cpu(), likeliest.values * real, atol=2e-4, rtol=0)
+    return out

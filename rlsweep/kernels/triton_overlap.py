@@ -35,6 +35,25 @@ def await_earlier_kernels(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_beside(IS_BESIDE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    """Starts a kernel that may run beside the one before it, and needs its result only at the end.
+
+    That one must call `await_earlier_kernels` before it admits this one. Everything earlier has
+    then finished, and may be read. Nothing may be written until `finish_beside`.
+    """
+    if IS_BESIDE:
+        admit_next_kernel(OVERLAP)
+    else:
+        await_earlier_kernels(OVERLAP)
+
+
+@triton.jit
+def finish_beside(IS_BESIDE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    if IS_BESIDE and OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
 def prefetch(Starts: tl.tensor, counts: tl.tensor, OVERLAP: tl.constexpr) -> None:
     """Asks for `counts` values from each start on to be brought into L2. It is only a hint."""
     if OVERLAP:

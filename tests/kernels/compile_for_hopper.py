@@ -1,14 +1,16 @@
 """Compiles full-size kernels for an H100, with no GPU, and prints their shared memory and PTX.
 
-Arguments: `step PRESET DTYPE ROWS`, or `qknorm WORLD_SIZE`. It is a program because the tests' own
-Triton only interprets.
+Arguments: `step PRESET DTYPE ROWS LORA_RANK`, or `qknorm WORLD_SIZE`. It is a program because the
+tests' own Triton only interprets.
 """
 
 import json
 import sys
+from functools import partial
 
 import torch
 import triton
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
@@ -17,10 +19,15 @@ from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
 from rlsweep.kernels import processors, triton_overlap
 from rlsweep.kernels.decode import triton_ops
+from rlsweep.kernels.decode.cache import Cache
+from rlsweep.kernels.decode.completions import Completions
+from rlsweep.kernels.decode.copies import Copies
 from rlsweep.kernels.decode.forward import Forward
+from rlsweep.kernels.decode.models import read_weights
+from rlsweep.kernels.decode.runner import Runner, Shape
 from rlsweep.kernels.decode.sampling import Sampling
-from rlsweep.kernels.decode.state import State
-from rlsweep.kernels.decode.weights import read_weights
+from rlsweep.kernels.decode.scheduler import Prompt, Row, Span
+from rlsweep.kernels.decode.weights import Linear, Lora
 from rlsweep.kernels.qknorm.exchange import Exchange
 from rlsweep.kernels.qknorm.triton_norm import normalise
 
@@ -46,21 +53,38 @@ def compile_only(function, grid):
     return launch
 
 
-def compile_step(preset, dtype, rows):
-    overrides = ["workload=generation", f"model={preset}", "model.num_hidden_layers=1"]
+def compile_step(preset, dtype, rows, rank):
+    overrides = ["workload=generation", f"model={preset}", "model.num_hidden_layers=2"]
     config = transformers_config(plan_points(overrides, multirun=False)[0].point.model)
     with torch.device("meta"):
         weights = read_weights(AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]))
     weights = weights._replace(rotary=weights.rotary and rotary_of(weights))
-    forward = Forward(weights, State(weights, int(rows), 1152), triton_ops)
+    if int(rank):
+        weights = tree_map_only(Linear, partial(with_lora, int(rank)), weights, is_leaf=is_linear)
+    rows = int(rows)
+    completions = Completions([[0] * 257] * rows, [9] * rows, [], 0, torch.device("cpu"))
+    completions.history = completions.history.to("meta")
     with torch.no_grad():
-        for sampling in (Sampling(), Sampling(0.7, top_p=0.9)):
-            forward.step(sampling)
+        forward = Forward(Copies().refresh(weights, weights.dtype), triton_ops)
+        runner = Runner(weights, rows, 1152, Cache(weights, None), has_graphs=False)
+        runner.prefill(forward, [Span(Row(0, Prompt(256)), 0, 256)], completions)
+        shape = Shape(rows, is_small=True) if rows <= 16 else Shape(rows, rows // 8, 256)
+        triton_ops.draw(*runner.step(forward, shape), completions, Sampling(0.7, top_p=0.9))
+
+
+def is_linear(part):
+    return isinstance(part, Linear)
+
+
+def with_lora(rank, linear):
+    (outputs, inputs), empty = linear.weight.shape, linear.weight.new_empty
+    return linear._replace(loras=(Lora(empty(rank, inputs), empty(outputs, rank)),))
 
 
 def rotary_of(weights):
     """transformers' own does not run on tensors with no data."""
-    return lambda like, positions: [like.new_empty(*positions.shape, weights.head_dim)] * 2
+    head_dim = weights.layers[0].attention.head_dim
+    return lambda like, positions: [like.new_empty(*positions.shape, head_dim)] * 2
 
 
 def compile_qknorm(world_size):

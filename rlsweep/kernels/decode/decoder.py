@@ -1,105 +1,117 @@
 """`GraphDecoder`, and the loop that draws a batch of completions."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rlsweep.kernels.decode import torch_ops
+from rlsweep.kernels.decode.batch import upload
+from rlsweep.kernels.decode.cache import Cache
+from rlsweep.kernels.decode.completions import Completions
+from rlsweep.kernels.decode.copies import Copies
 from rlsweep.kernels.decode.forward import Forward, select_ops
-from rlsweep.kernels.decode.padding import completion_mask, pack_prompts
+from rlsweep.kernels.decode.models import read_weights
+from rlsweep.kernels.decode.padding import read_integers, read_prompts
+from rlsweep.kernels.decode.runner import Runner
 from rlsweep.kernels.decode.sampling import Sampling
-from rlsweep.kernels.decode.state import State
-from rlsweep.kernels.decode.stepper import Stepper
-from rlsweep.kernels.decode.weights import Weights, read_weights
+from rlsweep.kernels.decode.scheduler import Prompt, Row, Scheduler
+from rlsweep.kernels.decode.weights import Weights, fingerprint
 
-CAPACITY_STEP = 64  # so that slightly longer prompts need no new cache
-EOS_CHECK_STEPS = 16  # each check waits for the device
+ROUND_STEPS = 4  # between two looks at which rows have ended
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Integers = int | Sequence[int] | NDArray[np.integer] | Tensor
 
 
 class Generated(NamedTuple):
     """Each is [rows, steps], as long as the longest completion."""
 
-    tokens: Tensor  # padded after EOS
-    logprobs: Tensor  # fp32, at the temperature and before top-k and top-p; 0 after EOS
-    mask: Tensor  # true up to and including the first EOS
-    logits: Tensor | None = None  # [rows, steps, vocabulary], on the CPU
+    tokens: Tensor  # padded after a row's end
+    logprobs: Tensor  # fp32, at the temperature and before any other option; 0 after the end
+    mask: Tensor  # true up to and including the first EOS, or up to the row's limit
+    logits: Tensor | None = None  # [kept rows, steps, vocabulary], on the CPU; 0 after the end
 
 
 class GraphDecoder:
-    """Generates from a transformers Qwen2, Qwen3, Llama or OPT model, reading its own weights.
+    """Generates from a transformers model's own weights, with its PEFT LoRA adapters if it has any.
 
-    Raises UnsupportedModel for others. The cache and the graph are made by the first call, and
-    again when the rows, the sampling settings or the weights' addresses change, or lengths grow.
+    It runs Qwen2, Qwen3, Llama, Mistral, Gemma 3's text model and OPT, and raises UnsupportedModel
+    for others. `cache_gib` bounds the cache; the default is most of the free memory. `dtype` is
+    that of the GEMMs and the cache; the default is the layers' own, or autocast's if they are fp32.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(
+        self, model: Any, *, cache_gib: float | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        if cache_gib is not None and not 0 < cache_gib < math.inf:
+            raise ValueError(f"cache_gib={cache_gib}: must be above 0, or None")
+        if dtype is not None and dtype not in DTYPES:
+            raise ValueError(f"dtype={dtype}: must be one of {', '.join(map(str, DTYPES))}")
         read_weights(model)
-        self._model = model
-        self._stepper: Stepper | None = None
-        self._addresses: list[tuple[int, torch.dtype]] = []
+        self._model, self._cache_gib, self._dtype = model, cache_gib, dtype
+        self._copies = Copies()
+        self._runner: Runner | None = None
+        self._fingerprint: Any = None
 
     def generate(
         self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
+        input_ids: Tensor | NDArray[np.integer],
+        attention_mask: Tensor | NDArray[Any] | None = None,
         *,
-        max_new_tokens: int | Sequence[int],
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        max_new_tokens: Integers,
+        temperature: float | None = 0.0,
+        top_k: int | None = 0,
+        top_p: float | None = 1.0,
+        min_p: float | None = 0.0,
+        repetition_penalty: float | None = 1.0,
         seed: int | None = None,
-        eos_token_id: int | Sequence[int] | None = None,
+        eos_token_id: Integers | None = None,
         pad_token_id: int | None = None,
-        return_logits: bool | Sequence[int] = False,
+        return_logits: bool | Integers | None = False,
         on_first_token: Callable[[], None] | None = None,
     ) -> Generated:
-        """Temperature 0 is greedy. EOS and PAD default to the model's; `[]` means no EOS."""
-        sampling = Sampling(temperature, top_k, top_p)
+        """Temperature 0 is greedy. EOS and PAD default to the model's; `[]` means no EOS.
+
+        `max_new_tokens` may have a limit for each row, and `return_logits` may list rows.
+        """
+        sampling = Sampling.of(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+            repetition_penalty=repetition_penalty,
+        )  # fmt: skip
         weights = read_weights(self._model)
-        device = weights.embedding.device
-        with _plain_inference(device):
-            prompts, lengths = pack_prompts(
-                input_ids.to(device), attention_mask, len(weights.embedding)
-            )
-            limits = torch.as_tensor(max_new_tokens, device=device).expand(len(prompts))
-            _require_room(0, int(limits.min()), weights.max_positions)
-            max_new_tokens = int(limits.max())
-            wanted = slice(None) if isinstance(return_logits, bool) else list(return_logits)
-            _require_room(prompts.shape[1], max_new_tokens, weights.max_positions)
-            eos, pad = self._special_tokens(eos_token_id, pad_token_id)
-            eos_ids = torch.tensor(eos, dtype=torch.int64, device=device)
-            step = self._ready(weights, len(prompts), prompts.shape[1] + max_new_tokens, sampling)
-            state = step.forward.state
-            if temperature:
-                source = None if seed is None else torch.Generator(device).manual_seed(seed)
-                shape = (len(prompts), max_new_tokens)  # so that the capacity changes no draw
-                state.uniforms[:, :max_new_tokens] = torch.rand(
-                    shape, generator=source, dtype=torch.float32, device=device
-                )
+        prompts = read_prompts(input_ids, attention_mask, len(weights.embedding))
+        limits = _read_limits(max_new_tokens, prompts, weights.max_positions)
+        kept = _KeptLogits(return_logits, len(prompts))
+        eos, pad = self._special_tokens(eos_token_id, pad_token_id)
+        if seed is None and sampling.temperature:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        seed = int(seed or 0) if sampling.temperature else None
 
-            logits = step.forward.prefill(prompts, lengths, sampling)
-            if on_first_token:
-                on_first_token()
-            kept = []
-            for drawn in range(1, max_new_tokens + 1):
-                if return_logits:
-                    kept.append(logits[wanted].cpu())
-                is_due = eos and drawn % EOS_CHECK_STEPS == 0
-                if drawn == max_new_tokens or (is_due and _all_ended(state, drawn, eos_ids)):
-                    break
-                logits = step()
+        dtype = self._compute_dtype(weights)
+        with _plain_inference(weights.device):
+            completions = Completions(prompts, limits, eos, seed, weights.device)
+            forward, runner = self._ready(weights, dtype, *completions.history.shape)
+            scheduler = Scheduler(_share(prompts), max(limits), runner.max_slots, runner.cache)
+            for logits in _run(scheduler, runner, forward, completions, sampling):
+                if on_first_token:
+                    on_first_token()
+                    on_first_token = None
+                kept.add(logits, scheduler.running)
 
-            mask = completion_mask(state.tokens[:, :drawn], eos_ids)
-            mask &= torch.arange(drawn, device=device) < limits[:, None]
-            longest = int(mask.sum(1).max())
-            mask = mask[:, :longest]
+            lengths = completions.lengths.tolist()
+            longest = max(lengths)
+            mask = torch.arange(longest, device=weights.device) < completions.lengths[:, None]
             return Generated(
-                state.tokens[:, :longest].where(mask, pad),
-                state.logprobs[:, :longest].where(mask, 0),
+                completions.tokens[:, :longest].where(mask, pad),
+                completions.logprobs[:, :longest].contiguous(),
                 mask,
-                torch.stack(kept[:longest], 1) if return_logits else None,
+                kept.gather(lengths),
             )
 
     def prepare(
@@ -107,58 +119,138 @@ class GraphDecoder:
         rows: int,
         max_length: int,
         *,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = 0.0,
+        top_k: int | None = 0,
+        top_p: float | None = 1.0,
+        min_p: float | None = 0.0,
+        repetition_penalty: float | None = 1.0,
     ) -> None:
-        """Makes the cache and the graph now, for up to `max_length` prompt and new tokens."""
+        """Makes the usual graphs now, for up to `rows` of `max_length` prompt and new tokens.
+
+        The sampling options are only checked, since the graphs do not depend on them.
+        """
         if min(rows, max_length) < 1:
             raise ValueError(f"rows={rows}, max_length={max_length}: must be at least 1")
+        Sampling.of(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+            repetition_penalty=repetition_penalty,
+        )  # fmt: skip
         weights = read_weights(self._model)
-        with _plain_inference(weights.embedding.device):
-            self._ready(weights, rows, max_length, Sampling(temperature, top_k, top_p))
+        dtype = self._compute_dtype(weights)
+        with _plain_inference(weights.device):
+            forward, runner = self._ready(weights, dtype, int(rows), int(max_length))
+            runner.warm_up(forward, int(rows), int(max_length))
 
     def release(self) -> None:
-        """Frees the cache and the graph, as before a training step. The next call remakes them."""
-        self._stepper = None
+        """Frees the cache and any cast weights, as before a training step."""
+        self._copies.release()
+        if self._runner:
+            self._runner.cache.release()
 
-    def _special_tokens(
-        self, eos: int | Sequence[int] | None, pad: int | None
-    ) -> tuple[list[int], int]:
+    def _special_tokens(self, eos: Integers | None, pad: int | None) -> tuple[list[int], int]:
         config = self._model.generation_config
         eos = config.eos_token_id if eos is None else eos
-        ends = [eos] if isinstance(eos, int) else list(eos or ())
-        return ends, next(i for i in (pad, config.pad_token_id, *ends, 0) if i is not None)
+        ends = read_integers([] if eos is None else eos, "eos_token_id").ravel().tolist()
+        pad = next(i for i in (pad, config.pad_token_id, *ends, 0) if i is not None)
+        if (pads := read_integers(pad, "pad_token_id")).size != 1:
+            raise ValueError(f"pad_token_id={pad}: must be one id")
+        return ends, pads.item()
 
-    def _ready(self, weights: Weights, rows: int, length: int, sampling: Sampling) -> Stepper:
-        addresses = [(tensor.data_ptr(), tensor.dtype) for tensor in self._model.parameters()]
-        if addresses != self._addresses or not self._has_room(rows, length):
-            self.release()  # first, so that two caches are never held
-        if self._stepper is None:
-            state = State(weights, rows, -(-length // CAPACITY_STEP) * CAPACITY_STEP)
-            forward = Forward(weights, state, select_ops(weights.embedding.device))
-            self._stepper, self._addresses = Stepper(forward, sampling), addresses
-        elif self._stepper.sampling != sampling:
-            self._stepper = Stepper(self._stepper.forward, sampling)
-        return self._stepper
+    def _compute_dtype(self, weights: Weights) -> torch.dtype:
+        kind = weights.device.type
+        is_cast = weights.dtype == torch.float32 and torch.is_autocast_enabled(kind)
+        return self._dtype or (torch.get_autocast_dtype(kind) if is_cast else weights.dtype)
 
-    def _has_room(self, rows: int, length: int) -> bool:
-        state = self._stepper.forward.state if self._stepper else None
-        return state is not None and state.rows == rows and state.capacity >= length
-
-
-def _require_room(prompt_tokens: int, new_tokens: int, max_positions: int) -> None:
-    if new_tokens < 1:
-        raise ValueError(f"max_new_tokens={new_tokens}: must be at least 1")
-    if prompt_tokens + new_tokens > max_positions:
-        raise ValueError(
-            f"max_new_tokens={new_tokens}: with a prompt of {prompt_tokens} tokens, that is "
-            f"beyond the model's {max_positions} positions"
-        )
+    def _ready(
+        self, weights: Weights, dtype: torch.dtype, rows: int, length: int
+    ) -> tuple[Forward, Runner]:
+        weights = self._copies.refresh(weights, dtype)
+        ops, found = select_ops(weights.device), fingerprint(weights)
+        if not self._runner or found != self._fingerprint or not self._runner.fits(rows, length):
+            self._runner = None  # first, so that two caches are never held
+            has_graphs = weights.device.type == "cuda" and ops is not torch_ops
+            runner = Runner(weights, rows, length, Cache(weights, self._cache_gib), has_graphs)
+            self._runner, self._fingerprint = runner, found
+        return Forward(weights, ops), self._runner
 
 
-def _all_ended(state: State, drawn: int, eos_ids: Tensor) -> bool:
-    return bool(torch.isin(state.tokens[:, :drawn], eos_ids).any(1).all())
+def _run(
+    scheduler: Scheduler,
+    runner: Runner,
+    forward: Forward,
+    completions: Completions,
+    sampling: Sampling,
+) -> Iterator[Tensor]:
+    """Draws every token, and yields each step's logits.
+
+    The host launches a round before it looks at the one before, so the device never waits for it.
+    """
+    report = completions.report()
+    while scheduler.has_rows:
+        runner.prefill(forward, scheduler.schedule(ROUND_STEPS), completions)
+        if scheduler.has_changed:
+            shape = runner.load(scheduler.running, completions)
+        left = completions.max_steps - min(row.steps for row in scheduler.running)
+        steps = min(ROUND_STEPS, left)
+        for _ in range(steps):
+            logits, slots = runner.step(forward, shape)
+            forward.ops.draw(logits, slots, completions, sampling)
+            yield logits
+        scheduler.advance(steps)
+        earlier, report = report, completions.report()
+        scheduler.retire(earlier())
+    report()
+
+
+def _share(prompts: Sequence[NDArray[np.int64]]) -> list[Prompt]:
+    """The same object for rows whose prompts are equal."""
+    seen: dict[bytes, Prompt] = {}
+    return [seen.setdefault(ids[:-1].tobytes(), Prompt(len(ids) - 1)) for ids in prompts]
+
+
+class _KeptLogits:
+    def __init__(self, wanted: bool | Integers | None, rows: int) -> None:
+        if wanted is None or isinstance(wanted, bool | int | np.bool_):
+            wanted = range(rows if wanted else 0)
+        self._rows: list[int] = read_integers(wanted, "return_logits").ravel().tolist()
+        if not all(0 <= row < rows for row in self._rows):
+            raise ValueError(f"return_logits: rows must be from 0 to {rows - 1}")
+        self._steps: dict[int, list[Tensor]] = {row: [] for row in self._rows}
+
+    def add(self, logits: Tensor, running: Sequence[Row]) -> None:
+        if not self._rows:
+            return
+        if slots := [slot for slot, row in enumerate(running) if row.index in self._steps]:
+            chosen = logits[upload(slots, logits.device)].cpu()
+            for slot, values in zip(slots, chosen, strict=True):
+                self._steps[running[slot].index].append(values)
+
+    def gather(self, lengths: Sequence[int]) -> Tensor | None:
+        if not self._rows:
+            return None
+        like = self._steps[self._rows[0]][0]
+        logits = like.new_zeros(len(self._rows), max(lengths), len(like))
+        for place, row in zip(logits, self._rows, strict=True):
+            torch.stack(self._steps[row][: lengths[row]], out=place[: lengths[row]])
+        return logits
+
+
+def _read_limits(
+    max_new_tokens: Integers, prompts: Sequence[NDArray[np.int64]], max_positions: int | None
+) -> list[int]:
+    given = read_integers(max_new_tokens, "max_new_tokens")
+    if given.shape not in ((), (len(prompts),)):
+        raise ValueError(f"max_new_tokens: must be one number, or one for each of {len(prompts)} rows")
+    limits: list[int] = np.broadcast_to(given, len(prompts)).tolist()
+    for prompt, limit in zip(prompts, limits, strict=True):
+        if limit < 1:
+            raise ValueError(f"max_new_tokens={limit}: must be at least 1")
+        if max_positions and len(prompt) + limit > max_positions:
+            raise ValueError(
+                f"max_new_tokens={limit}: with a prompt of {len(prompt)} tokens, that is "
+                f"beyond the model's {max_positions} positions"
+            )
+    return limits
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The decoder's operations in plain PyTorch: for CPUs, and for more rows than the kernels take.
+"""The decoder's operations in plain PyTorch: for CPUs, and for the GEMMs of a prefill.
 
 A projection's result is in parts, [parts, rows, columns], whose sum is taken by what reads it.
 """
@@ -7,92 +7,184 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlsweep.kernels.decode.sampling import Sampling
-from rlsweep.kernels.decode.state import Cache, State
-from rlsweep.kernels.decode.weights import Layer, Linear, Norm
+from rlsweep.kernels.decode.batch import Batch
+from rlsweep.kernels.decode.cache import PAGE_TOKENS, count_pages
+from rlsweep.kernels.decode.completions import ENDED, FAILED, RUNNING, Completions, Slots
+from rlsweep.kernels.decode.sampling import Sampling, last_within
+from rlsweep.kernels.decode.weights import Attention, Norm, Projection
+
+FIRST_NUCLEUS_TOKENS = 64
 
 
-def project(x: Tensor, *linears: Linear) -> Tensor:
-    """The outputs side by side, in parts."""
-    outputs = [F.linear(x, *linear) for linear in linears]
-    return (torch.cat(outputs, 1) if outputs[1:] else outputs[0])[None]
+def project(x: Tensor, projection: Projection) -> Tensor:
+    return linear(x, projection)[None]
 
 
-def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
+def expand(x: Tensor, up: Projection, activation: str) -> Tensor:
     """The MLP's first half, activated."""
-    if gate:
-        return F.silu(F.linear(x, *gate), inplace=True).mul_(F.linear(x, *up))
-    if up.bias is None:
-        return F.linear(x, up.weight).relu_()
-    return torch._addmm_activation(up.bias, x, up.weight.T)  # ReLU in cuBLAS's epilogue
+    weight, bias, _ = up.linears[0]
+    if activation == "relu" and bias is not None and not up.lora:
+        return torch._addmm_activation(bias, x, weight.T)  # ReLU in cuBLAS's epilogue
+    outputs = [F.linear(x, weight, bias) for weight, bias, _ in up.linears]
+    if up.lora:
+        low = F.linear(x, up.lora.a)
+        for output, b in zip(outputs, up.lora.b.split(up.widths), strict=True):
+            output.addmm_(low, b.T)
+    if activation == "relu":
+        return outputs[0].relu_()
+    value, gate = outputs
+    is_silu = activation == "silu"
+    return value.mul_(F.silu(gate, inplace=True) if is_silu else F.gelu(gate, approximate="tanh"))
 
 
-def contract(x: Tensor, down: Linear) -> Tensor:
+def contract(x: Tensor, down: Projection) -> Tensor:
     """The MLP's second half, in parts."""
     return project(x, down)
 
 
-def linear(x: Tensor, head: Linear) -> Tensor:
-    return F.linear(x, *head)
+def linear(x: Tensor, projection: Projection) -> Tensor:
+    """The result has the weights' type, which for a head may be fp32."""
+    x = x.to(projection.linears[0].weight.dtype)
+    out = x.new_empty(len(x), sum(projection.widths))
+    places = out.split(projection.widths, 1)
+    for (weight, bias, _), place in zip(projection.linears, places, strict=True):
+        if bias is None:
+            torch.mm(x, weight.T, out=place)
+        else:
+            torch.addmm(bias, x, weight.T, out=place)
+    if lora := projection.lora:
+        out.addmm_(F.linear(x, lora.a.to(x.dtype)), lora.b.to(x.dtype).T)
+    return out
 
 
-def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
+def add_norm(
+    residual: Tensor, parts: Tensor | None, norm: Norm, parts_norm: Norm | None, dtype: torch.dtype
+) -> Tensor:
     """Adds to `residual` in place, and returns its norm."""
     if parts is not None:
-        residual += parts.sum(0)
-    return normalise(residual, norm)
+        residual += _normalise(parts.sum(0), parts_norm) if parts_norm else parts.sum(0)
+    return _normalise(residual, norm).to(dtype)
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    if norm.centred:
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+def store(parts: Tensor, attention: Attention, batch: Batch) -> None:
+    """Writes each token's key and value to its row's pages."""
+    live = (batch.positions >= 0).nonzero()[:, 0]
+    _, k, v = _split(parts, attention)
+    new = torch.stack([_positioned(k, 1, attention, batch), v])[:, live].transpose(1, 2)
+    positions, owners = batch.positions[live], batch.owners[live]
+    prompts = batch.prompt_lengths[owners]
+    places = positions + (positions >= prompts) * (-prompts % PAGE_TOKENS)
+    pages = batch.tables[owners, places // PAGE_TOKENS]
+    addresses, counts = pages.unique_consecutive(return_counts=True)
+    starts = (places % PAGE_TOKENS)[counts.cumsum(0) - counts].tolist()
+    runs = new.split(counts.tolist(), 2) if starts else ()
+    for address, start, run in zip(addresses.tolist(), starts, runs, strict=True):
+        batch.cache.pages[address][attention.layer, :, :, start : start + run.shape[2]] = run
 
 
-def position(q: Tensor, k: Tensor, layer: Layer, rotation: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The heads' own norms, then RoPE. `rotation` holds cosines and sines that broadcast."""
-    if layer.qk_norms:
-        q, k = map(normalise, (q, k), layer.qk_norms)
-    return (q, k) if rotation is None else (_rotate(q, rotation), _rotate(k, rotation))
+def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    """For spans of tokens whose keys and values are in the cache already."""
+    q = _positioned(_split(parts, attention)[0], 0, attention, batch)
+    counts = batch.owners.bincount().tolist()
+    spans = zip(q.split(counts), batch.positions.split(counts), strict=True)
+    return torch.cat([
+        _attend(queries[None], positions[None], slice(row, row + 1), attention, batch)
+        for row, (queries, positions) in enumerate(spans)
+    ])  # fmt: skip
 
 
-def attend(parts: Tensor, layer: Layer, cache: Cache, state: State) -> Tensor:
-    """Appends each row's key and value at its position, and attends up to there."""
-    rows, kv_heads, _, head_dim = cache.keys.shape
-    heads = parts.sum(0).view(rows, -1, head_dim)
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    rotation = None if state.rotation is None else state.rotation[:, state.positions, None]
-    q, k = position(q, k, layer, rotation)
-    each = torch.arange(rows, device=q.device)
-    cache.keys[each, :, state.positions], cache.values[each, :, state.positions] = k, v
-    # Reading the positions would stall a GPU, and break a capture.
-    span = state.capacity if q.is_cuda else int(state.positions.max()) + 1
-    visible = torch.arange(span, device=q.device) <= state.positions[:, None, None, None]
-    grouped = q.reshape(rows, kv_heads, -1, head_dim)
-    keys, values = cache.keys[:, :, :span], cache.values[:, :, :span]
-    return F.scaled_dot_product_attention(grouped, keys, values, visible).reshape(rows, -1)
+def attend(parts: Tensor, attention: Attention, batch: Batch, following: Projection) -> Tensor:
+    """Stores one token of each row, and attends up to there. Triton's prefetches `following`."""
+    store(parts, attention, batch)
+    q = _positioned(_split(parts, attention)[0], 0, attention, batch)
+    return _attend(q[:, None], batch.positions[:, None], slice(None), attention, batch)
 
 
-def draw(logits: Tensor, state: State, sampling: Sampling) -> None:
-    """Records each row's next token and its log-prob, and moves the row on."""
-    logprobs = (logits.float() * sampling.scale).log_softmax(1)
-    steps = state.steps[:, None]
-    if sampling.temperature:
-        weights = logprobs.exp()
-        if (cutoffs := sampling.cutoffs(logits)) is not None:
-            weights *= logits >= cutoffs[:, None]
-        mass = weights.cumsum(1, dtype=torch.float64)
-        passed = mass <= state.uniforms.gather(1, steps) * mass[:, -1:]
-        tokens = passed.sum(1, keepdim=True)
+def draw(logits: Tensor, slots: Slots, completions: Completions, sampling: Sampling) -> None:
+    """Records each running row's next token and its log-prob, and moves it on or ends it."""
+    live = (slots.positions >= 0).nonzero()[:, 0]
+    logits, rows = logits[live], slots.rows[live]
+    steps = completions.lengths[rows]
+    scores = sampling.scores(logits, completions.history, rows)
+    if completions.uniforms is None:
+        tokens = scores.argmax(1)
     else:
-        tokens = logits.argmax(1, keepdim=True)
-    state.tokens.scatter_(1, steps, tokens)
-    state.logprobs.scatter_(1, steps, logprobs.gather(1, tokens))
-    state.current.copy_(tokens[:, 0])
-    state.positions += 1
-    state.steps += 1
+        weights = (scores.float() * sampling.scale).softmax(1)
+        if (cutoffs := sampling.cutoffs(scores, nucleus)) is not None:
+            weights *= scores >= cutoffs[:, None]
+        mass = weights.cumsum(1, dtype=torch.float64)
+        tokens = (mass <= completions.uniforms[rows, steps, None] * mass[:, -1:]).sum(1)
+    logprobs = (logits.float() * sampling.scale).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    is_last = torch.isin(tokens, completions.eos_ids) | (steps + 1 >= completions.limits[rows])
+    states = torch.where(logprobs.isnan(), FAILED, torch.where(is_last, ENDED, RUNNING))
+    completions.tokens[rows, steps], completions.logprobs[rows, steps] = tokens, logprobs
+    completions.lengths[rows], completions.states[rows] = steps + 1, states
+    slots.tokens[live] = tokens
+    slots.positions[live] = (slots.positions[live] + 1).where(states == RUNNING, -1)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+def nucleus(scores: Tensor, scale: float, top_p: float) -> Tensor:
+    """Each row's lowest score within top-p. It ranks more tokens only until they are enough."""
+    scores, vocab_size = scores.float(), scores.shape[1]
+    log_mass, count = (scores * scale).logsumexp(1, keepdim=True), FIRST_NUCLEUS_TOKENS
+    while True:
+        ranked = scores.topk(min(count, vocab_size)).values
+        chances = (ranked * scale - log_mass).exp()
+        if count >= vocab_size or not (chances.sum(1) < top_p).any():
+            return last_within(ranked, chances, top_p)
+        count *= 8
+
+
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = (F.layer_norm if norm.centred else F.rms_norm)(wide, x.shape[-1:], eps=norm.eps)
+    if norm.weight is not None:
+        wide *= norm.weight.to(wide.dtype) + norm.offset
+    if norm.bias is not None:
+        wide += norm.bias
+    return wide.to(x.dtype)
+
+
+def _split(parts: Tensor, attention: Attention) -> tuple[Tensor, ...]:
+    """Queries, keys and values, each [tokens, heads, head_dim]."""
+    heads = (parts.sum(0) if len(parts) > 1 else parts[0]).unflatten(1, (-1, attention.head_dim))
+    return tuple(heads.split([attention.heads, attention.kv_heads, attention.kv_heads], 1))
+
+
+def _positioned(x: Tensor, which: int, attention: Attention, batch: Batch) -> Tensor:
+    """The queries' (0) or the keys' (1) own norm, and then RoPE."""
+    if attention.qk_norms:
+        x = _normalise(x, attention.qk_norms[which])
+    if not batch.rotations:
+        return x
+    cos, sin = batch.rotations[attention.rope][:, batch.positions, None]
     first, second = x.chunk(2, -1)
-    return (x * rotation[0] + torch.cat([-second, first], -1) * rotation[1]).to(x.dtype)
+    return (x * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+
+
+def _attend(
+    q: Tensor, positions: Tensor, rows: slice, attention: Attention, batch: Batch
+) -> Tensor:
+    """`q` is [rows, tokens, heads, head_dim], and `positions` is [rows, tokens]."""
+    prompts, last = batch.prompt_lengths[rows, None], positions.amax(1, keepdim=True)
+    gaps = -prompts % PAGE_TOKENS
+    count = max(1, count_pages(int((last + 1 + (last >= prompts) * gaps).max())))
+    pages = batch.cache.pages
+    filler = next(iter(pages.values()))
+    addresses = batch.tables[rows, :count].flatten().tolist()
+    stored = torch.stack([pages.get(page, filler)[attention.layer] for page in addresses], 2)
+    stored = stored.view(2, attention.kv_heads, len(q), -1, attention.head_dim).transpose(1, 2)
+    places = torch.arange(count * PAGE_TOKENS, device=q.device)
+    keys = places - (places >= prompts) * gaps  # as positions
+    is_written = ((places < prompts) | (keys >= prompts)) & (keys <= last)
+    # The rest may hold anything, and a weight of zero would not hide a NaN.
+    stored.masked_fill_(~is_written[:, None, :, None], 0)
+    distances = positions[:, :, None] - keys[:, None]
+    visible = is_written[:, None] & (distances >= 0)
+    if attention.window:
+        visible &= distances < attention.window
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2).to(stored.dtype), stored[0], stored[1], visible[:, None],
+        scale=attention.scale, enable_gqa=True,
+    )  # fmt: skip
+    return out.transpose(1, 2).reshape(positions.numel(), -1)

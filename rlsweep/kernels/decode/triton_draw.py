@@ -5,21 +5,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlsweep.kernels.decode import completions as states
+from rlsweep.kernels.decode.completions import Completions, Slots
 from rlsweep.kernels.decode.sampling import Sampling
-from rlsweep.kernels.decode.state import State
+from rlsweep.kernels.decode.triton_nucleus import nucleus
+from rlsweep.kernels.triton_overlap import await_earlier_kernels, overlap_options
 
 BLOCK = 2048
+ENDED, FAILED = tl.constexpr(states.ENDED), tl.constexpr(states.FAILED)
 
 
-def draw(logits: Tensor, state: State, sampling: Sampling) -> None:
+def draw(logits: Tensor, slots: Slots, completions: Completions, sampling: Sampling) -> None:
     rows, vocab_size = logits.shape
-    blocks, cutoffs = triton.cdiv(vocab_size, BLOCK), sampling.cutoffs(logits)
-    summaries = logits.new_empty(rows, blocks, 3, dtype=torch.float32)
-    _summarise[rows, blocks](logits, cutoffs, summaries, sampling.scale, vocab_size, BLOCK)
+    blocks, overlap = triton.cdiv(vocab_size, BLOCK), overlap_options(logits.device)
+
+    def summarise(values: Tensor, cutoffs: Tensor | None) -> Tensor:
+        summaries = values.new_empty(rows, blocks, 3, dtype=torch.float32)
+        _summarise[rows, blocks](
+            values, cutoffs, summaries, sampling.scale, vocab_size, BLOCK, num_warps=2, **overlap
+        )
+        return summaries
+
+    scores = sampling.scores(logits, completions.history, slots.rows)
+    cutoffs = sampling.cutoffs(scores, nucleus)
+    unpenalised = (None, None) if scores is logits else (logits, summarise(logits, None))
+    eos_ids = completions.eos_ids
     _choose[(rows,)](
-        logits, cutoffs, summaries, state.uniforms if sampling.temperature else None,
-        state.tokens, state.logprobs, state.current, state.positions, state.steps,
-        sampling.scale, state.capacity, vocab_size, blocks, triton.next_power_of_2(blocks), BLOCK,
+        scores, cutoffs, summarise(scores, cutoffs), *unpenalised, *slots, completions.uniforms,
+        completions.history, completions.logprobs, completions.lengths, completions.limits,
+        completions.states, eos_ids, sampling.scale, completions.start, completions.max_steps,
+        len(eos_ids), max(32, triton.next_power_of_2(len(eos_ids))), vocab_size, blocks,
+        triton.next_power_of_2(blocks), BLOCK, **overlap,
     )  # fmt: skip
 
 
@@ -42,9 +58,10 @@ def _allowed(weights: tl.tensor, logits: tl.tensor, Cutoffs: tl.tensor, row: int
 @triton.jit
 def _summarise(
     Logits: tl.tensor, Cutoffs: tl.tensor, Summaries: tl.tensor, scale: float,
-    V: tl.constexpr, BLOCK: tl.constexpr,
+    V: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block's highest logit, and beside that the mass of all its tokens and of those allowed."""
+    await_earlier_kernels(OVERLAP)
     row, block = tl.program_id(0), tl.program_id(1)
     logits = _load_block(Logits, row, block, V, BLOCK)
     peak = tl.maximum(tl.max(logits), -1e30)  # finite, though a bias may ban a whole block
@@ -68,35 +85,62 @@ def _locate(weights: tl.tensor, target: float, SIZE: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def _choose(
-    Logits: tl.tensor, Cutoffs: tl.tensor, Summaries: tl.tensor, Uniforms: tl.tensor,
-    Tokens: tl.tensor, Logprobs: tl.tensor, Current: tl.tensor, Positions: tl.tensor,
-    Steps: tl.tensor, scale: float, capacity: int,
-    V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, blocks = tl.program_id(0), tl.arange(0, PADDED_BLOCKS)
-    step, position = tl.load(Steps + row), tl.load(Positions + row)
-    slot = row.to(tl.int64) * capacity + step
-    summaries = Summaries + (row * BLOCKS + blocks) * 3
-    peaks = tl.load(summaries, blocks < BLOCKS, other=float("-inf"))
+def _combine(
+    Summaries: tl.tensor, slot: int, scale: float, BLOCKS: tl.constexpr, PADDED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The blocks' peaks, the row's peak, and beside that its mass and each block's allowed mass."""
+    blocks = tl.arange(0, PADDED)
+    Summaries += (slot * BLOCKS + blocks) * 3
+    peaks = tl.load(Summaries, blocks < BLOCKS, other=float("-inf"))
     peak = tl.max(peaks)
     factors = tl.exp((peaks - peak) * scale)
-    mass = tl.sum(factors * tl.load(summaries + 1, blocks < BLOCKS, other=0.0))
-    if Uniforms is None:
-        block = tl.argmax(peaks, 0)
-        logits = _load_block(Logits, row, block, V, BLOCK)
-        index = tl.argmax(logits, 0)
-    else:
-        masses = factors * tl.load(summaries + 2, blocks < BLOCKS, other=0.0)
-        block, rest = _locate(masses, tl.load(Uniforms + slot) * tl.sum(masses), PADDED_BLOCKS)
-        logits = _load_block(Logits, row, block, V, BLOCK)
-        weights = _allowed(tl.exp((logits - peak) * scale), logits, Cutoffs, row)
-        index, _ = _locate(weights, rest, BLOCK)
-    logit = tl.sum(tl.where(tl.arange(0, BLOCK) == index, logits, 0.0))
-    token = tl.minimum(block * BLOCK + index, V - 1)  # even from NaNs, a token that exists
-    tl.debug_barrier()  # all warps have read the counters that one of them now writes
-    tl.store(Tokens + slot, token)
-    tl.store(Logprobs + slot, (logit - peak) * scale - tl.log(mass))
-    tl.store(Current + row, token)
-    tl.store(Positions + row, position + 1)
-    tl.store(Steps + row, step + 1)
+    mass = tl.sum(factors * tl.load(Summaries + 1, blocks < BLOCKS, other=0.0))
+    return peaks, peak, mass, factors * tl.load(Summaries + 2, blocks < BLOCKS, other=0.0)
+
+
+@triton.jit(do_not_specialize=["start", "max_steps", "eos_count"])
+def _choose(
+    Scores: tl.tensor, Cutoffs: tl.tensor, Summaries: tl.tensor, Logits: tl.tensor,
+    LogitSummaries: tl.tensor, Rows: tl.tensor, Current: tl.tensor, Positions: tl.tensor,
+    Uniforms: tl.tensor, History: tl.tensor, Logprobs: tl.tensor, Lengths: tl.tensor,
+    Limits: tl.tensor, States: tl.tensor, EosIds: tl.tensor,
+    scale: float, start: int, max_steps: int, eos_count: int, PADDED_EOS: tl.constexpr,
+    V: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """`Logits` is given where a penalty has made the scores differ from them."""
+    # These are read before the wait: they were written before the step's first kernel.
+    slot, each = tl.program_id(0), tl.arange(0, PADDED_EOS)
+    row, position = tl.load(Rows + slot), tl.load(Positions + slot)
+    step, limit = tl.load(Lengths + row), tl.load(Limits + row)
+    eos_ids = tl.load(EosIds + each, each < eos_count, other=-1)
+    if Uniforms is not None:
+        uniform = tl.load(Uniforms + row * max_steps + step, position >= 0, other=0.0)
+    await_earlier_kernels(OVERLAP)
+    if position >= 0:
+        peaks, peak, mass, masses = _combine(Summaries, slot, scale, BLOCKS, PADDED_BLOCKS)
+        if Uniforms is None:
+            block = tl.argmax(peaks, 0)
+            scores = _load_block(Scores, slot, block, V, BLOCK)
+            index = tl.argmax(scores, 0)
+        else:
+            block, rest = _locate(masses, uniform * tl.sum(masses), PADDED_BLOCKS)
+            scores = _load_block(Scores, slot, block, V, BLOCK)
+            weights = _allowed(tl.exp((scores - peak) * scale), scores, Cutoffs, slot)
+            index, _ = _locate(weights, rest, BLOCK)
+        token = tl.minimum(block * BLOCK + index, V - 1)  # even from NaNs, a token that exists
+        if Logits is None:
+            logit = tl.sum(tl.where(tl.arange(0, BLOCK) == index, scores, 0.0))
+        else:
+            logit = tl.load(Logits + slot.to(tl.int64) * V + token).to(tl.float32)
+            _peaks, peak, mass, _masses = _combine(LogitSummaries, slot, scale, BLOCKS, PADDED_BLOCKS)
+        logprob = (logit - peak) * scale - tl.log(mass)
+        is_last = (tl.max((eos_ids == token).to(tl.int32)) > 0) | (step + 1 >= limit)
+        has_failed = logprob != logprob
+        tl.debug_barrier()  # all warps have read the counters that one of them now writes
+        tl.store(History + row * (start + max_steps) + start + step, token)
+        tl.store(Logprobs + row * max_steps + step, logprob)
+        tl.store(Lengths + row, step + 1)
+        tl.store(States + row, tl.where(has_failed, FAILED, ENDED), is_last | has_failed)
+        tl.store(Current + slot, token)
+        tl.store(Positions + slot, tl.where(is_last | has_failed, -1, position + 1))

@@ -1,135 +1,168 @@
-"""GEMMs of a few rows, whose cost is reading the weights once."""
+"""A step's GEMMs, with their biases, activations and LoRA adapters inside.
+
+An adapter's first GEMM is a small kernel that runs beside the main one, which applies the second
+GEMM to its own tile at the end.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlsweep.kernels.decode import torch_ops
-from rlsweep.kernels.decode.triton_parts import count_parts
-from rlsweep.kernels.decode.weights import Linear
-from rlsweep.kernels.processors import processors
-from rlsweep.kernels.triton_overlap import await_earlier_kernels, overlap_options, prefetch
+from rlsweep.kernels.decode.triton_tiling import COLUMNS, Tiling, tile_parts, tile_whole
+from rlsweep.kernels.decode.weights import Linear, Projection
+from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
 
-MAX_ROWS = 64  # more go to cuBLAS
-MAX_PARTS = 8
-BLOCK_N = 64  # the weights are the left operand, of which Hopper's MMA takes 64 rows
-STAGE_BYTES = 16 * 1024  # of weights, in each stage of the pipeline
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
+LORA_ROWS = 32  # in a tile of an adapter's first GEMM
 
 
-def project(x: Tensor, *linears: Linear) -> Tensor:
+def project(x: Tensor, projection: Projection) -> Tensor:
     """Up to three matrices in one launch, so that q, k and v need no fused copy."""
-    return _in_parts(x, linears, PREFETCH_VALUES)
+    return _in_parts(x, projection, PREFETCH_VALUES)
 
 
-def contract(x: Tensor, down: Linear) -> Tensor:
+def contract(x: Tensor, down: Projection) -> Tensor:
     """It waits beside `expand`, which leaves no bandwidth to prefetch with."""
-    return _in_parts(x, (down,), 0)
+    return _in_parts(x, down, 0)
 
 
-def expand(x: Tensor, up: Linear, gate: Linear | None) -> Tensor:
-    if len(x) > MAX_ROWS:
-        return torch_ops.expand(x, up, gate)
-    return _whole(x, up, gate, activated=True)
-
-
-def linear(x: Tensor, head: Linear) -> Tensor:
-    if len(x) > MAX_ROWS or head.weight.numel() >= 2**31:
-        return torch_ops.linear(x, head)
-    return _whole(x, head, None, activated=False)
-
-
-def _in_parts(x: Tensor, linears: tuple[Linear, ...], prefetched: int) -> Tensor:
-    rows, depth = x.shape
-    if rows > MAX_ROWS:
-        return torch_ops.project(x, *linears)
-    widths = [len(linear.weight) for linear in linears]
-    tiles = sum(triton.cdiv(width, BLOCK_N) for width in widths)
-    block_k = STAGE_BYTES // (BLOCK_N * x.itemsize)
-    blocks = triton.cdiv(depth, block_k)
-    most = min(MAX_PARTS, triton.cdiv(blocks, _stages(rows)))  # a part fills its pipeline
-    span = triton.cdiv(blocks, count_parts(tiles, most, x.device))
-    parts = x.new_empty(triton.cdiv(blocks, span), rows, sum(widths), dtype=torch.float32)
-    first, second, third = (*linears, *linears, *linears)[:3]
-    _project[tiles, len(parts)](
-        x, *first, *second, *third, parts, rows, *(*widths, 0, 0)[:3], depth, span,
-        min(prefetched, span * block_k), _block_m(rows), BLOCK_N, block_k,
-        num_stages=_stages(rows), **overlap_options(x.device),
-    )  # fmt: skip
-    return parts
-
-
-def _whole(x: Tensor, up: Linear, gate: Linear | None, activated: bool) -> Tensor:
-    (rows, depth), width = x.shape, len(up.weight)
-    block_k = STAGE_BYTES // (BLOCK_N * x.itemsize * (2 if gate else 1))
-    # Halved tiles even out a GPU that whole ones barely fill; with more rows, x would cost more.
-    is_halved = rows <= 16 and width < 2 * BLOCK_N * processors(x.device)
-    block_n = BLOCK_N // (1 + is_halved)
-    out = x.new_empty(rows, width)
-    _expand[(triton.cdiv(width, block_n),)](
-        x, *up, *(gate or (None, None)), out, rows, width, depth, activated,
-        _block_m(rows), block_n, block_k,
-        num_warps=block_n // 16, num_stages=_stages(rows), **overlap_options(x.device),
+def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
+    (rows, depth), (width, *_) = x.shape, up.widths
+    first, *gate = up.linears
+    tiling = tile_whole(rows, width, len(up.linears), first.weight.itemsize, x.device)
+    low = _lora_input(x, up, depth)
+    out = first.weight.new_empty(rows, width)
+    _expand[(triton.cdiv(width, tiling.columns) * triton.cdiv(rows, tiling.rows),)](
+        x, *first[:2], *(gate[0][:2] if gate else (None, None)), low, up.lora and up.lora.b, out,
+        rows, width, depth, _rank(up), activation, *tiling[:3],
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(x.device),
     )  # fmt: skip
     return out
 
 
-def _block_m(rows: int) -> int:
-    return max(16, int(triton.next_power_of_2(rows)))
+def linear(x: Tensor, projection: Projection) -> Tensor:
+    return expand(x, projection, None)
 
 
-def _stages(rows: int) -> int:
-    """As many as let two programs share a processor's shared memory."""
-    return 4 if rows <= 32 else 3
+def _in_parts(x: Tensor, projection: Projection, prefetched: int) -> Tensor:
+    rows, depth = x.shape
+    tiling = tile_parts(rows, sum(projection.widths), depth, x.itemsize, x.device)
+    span = triton.cdiv(depth, tiling.depth * tiling.parts) * tiling.depth
+    low = _lora_input(x, projection, span)
+    return _launch_parts(x, projection, low, tiling, span, prefetched if low is None else 0)
+
+
+def _lora_input(x: Tensor, projection: Projection, span: int) -> Tensor | None:
+    """The product with A, in the same parts as the main GEMM, so that each part adds its own."""
+    if not projection.lora:
+        return None
+    rows = min(LORA_ROWS, max(16, triton.next_power_of_2(len(x))))
+    columns = min(COLUMNS, triton.next_power_of_2(_rank(projection)))
+    tiling = Tiling(rows, columns, 256 // x.itemsize, 4, 3)
+    return _launch_parts(x, Projection((Linear(projection.lora.a, None),)), None, tiling, span, span)
+
+
+def _launch_parts(
+    x: Tensor, projection: Projection, low: Tensor | None, tiling: Tiling, span: int, prefetched: int
+) -> Tensor:  # fmt: skip
+    (rows, depth), widths = x.shape, projection.widths
+    tiles = sum(triton.cdiv(width, tiling.columns) for width in widths)
+    parts = x.new_empty(triton.cdiv(depth, span), rows, sum(widths), dtype=torch.float32)
+    first, second, third = (projection.linears * 3)[:3]
+    _project[triton.cdiv(rows, tiling.rows), tiles, len(parts)](
+        x, *first[:2], *second[:2], *third[:2], low, projection.lora and projection.lora.b, parts,
+        rows, *(*widths, 0, 0)[:3], depth, span, min(prefetched, span), _rank(projection),
+        *tiling[:3], 32 * tiling.warps,
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(x.device),
+    )  # fmt: skip
+    return parts
+
+
+def _rank(projection: Projection) -> int:
+    return len(projection.lora.a) if projection.lora else 0
 
 
 @triton.jit
 def _load_block(
-    matrix: tl.tensor, rows: tl.tensor, count: int, inner: tl.tensor, K: tl.constexpr
+    matrix: tl.tensor, rows: tl.tensor, count: int, inner: tl.tensor, end: int, stride: int
 ) -> tl.tensor:
-    inside = (rows < count)[:, None] & (inner < K)[None, :]
-    return tl.load(matrix + rows[:, None] * K + inner[None, :], inside, other=0.0)
+    inside = (rows < count)[:, None] & (inner < end)[None, :]
+    return tl.load(matrix + rows[:, None] * stride + inner[None, :], inside, other=0.0)
+
+
+@triton.jit
+def _multiply(w: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if w.dtype != x.dtype:
+        # An fp32 head is the sum of two 16-bit matrices, which tensor cores take.
+        high = w.to(x.dtype)
+        total = tl.dot((w - high.to(tl.float32)).to(x.dtype), x, total)
+        w = high
+    return tl.dot(w, x, total, input_precision="ieee")
+
+
+@triton.jit
+def _prefetch_lora(B: tl.tensor, count: int, RANK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    prefetch(B, tl.where(tl.arange(0, 256) == 0, count * RANK, 0), OVERLAP)
+
+
+@triton.jit
+def _add_lora(
+    total: tl.tensor, B: tl.tensor, columns: tl.tensor, width: int, Low: tl.tensor,
+    rows: tl.tensor, M: int, RANK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    BLOCK: tl.constexpr = 16 if RANK <= 16 else 32 if RANK <= 32 else 64
+    for start in tl.range(0, RANK, BLOCK, num_stages=1):
+        ranks = start + tl.arange(0, BLOCK)
+        b = _load_block(B, columns, width, ranks, RANK, RANK)
+        low = _load_block(Low, rows, M, ranks, RANK, RANK).to(b.dtype)
+        total = tl.dot(b, tl.trans(low), total, input_precision="ieee")
+    return total
 
 
 @triton.jit(do_not_specialize=["M"])
 def _project(
     X: tl.tensor, W0: tl.tensor, B0: tl.tensor, W1: tl.tensor, B1: tl.tensor, W2: tl.tensor,
-    B2: tl.tensor, Parts: tl.tensor, M: int,
-    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr,
-    PREFETCHED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    B2: tl.tensor, Low: tl.tensor, LoraB: tl.tensor, Parts: tl.tensor,
+    M: int, N0: int, N1: int, N2: int, K: int, span: int, prefetched: int,
+    RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, part = tl.program_id(0), tl.program_id(1)
-    TILES0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
-    TILES1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    tile, part = tl.program_id(1), tl.program_id(2)
+    tiles0, tiles1 = tl.cdiv(N0, BLOCK_N), tl.cdiv(N1, BLOCK_N)
     weight, bias, width, offset, first_tile = W0, B0, N0, 0, 0
-    if tile >= TILES0:
-        weight, width, offset, first_tile = W1, N1, N0, TILES0
+    if tile >= tiles0:
+        weight, width, offset, first_tile = W1, N1, N0, tiles0
         if B0 is not None:
             bias = B1
-    if tile >= TILES0 + TILES1:
-        weight, width, offset, first_tile = W2, N2, N0 + N1, TILES0 + TILES1
+    if tile >= tiles0 + tiles1:
+        weight, width, offset, first_tile = W2, N2, N0 + N1, tiles0 + tiles1
         if B0 is not None:
             bias = B2
 
-    rows, columns = tl.arange(0, BLOCK_M), (tile - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N)
-    if PREFETCHED:
-        # A lane for each thread, or two threads would ask for the same row.
-        lanes, first = tl.arange(0, 2 * BLOCK_N), part * SPAN * BLOCK_K
-        wanted = (tile - first_tile) * BLOCK_N + lanes
-        counts = tl.where(
-            (lanes < BLOCK_N) & (wanted < width), tl.minimum(PREFETCHED, K - first), 0
-        )
-        prefetch(weight + wanted * K + first, counts, OVERLAP)
+    first_column, first = (tile - first_tile) * BLOCK_N, part * span
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns, end = first_column + tl.arange(0, BLOCK_N), tl.minimum(first + span, K)
+    # A lane for each thread, or two threads would ask for the same row.
+    lanes = tl.arange(0, THREADS)
+    asks = (lanes < BLOCK_N) & (first_column + lanes < width) & (tl.program_id(0) == 0)
+    counts = tl.where(asks, tl.minimum(prefetched, K - first), 0)
+    prefetch(weight + (first_column + lanes) * K + first, counts, OVERLAP)
+    if RANK:
+        LoraB += offset * RANK
+        count = tl.minimum(BLOCK_N, width - first_column)
+        _prefetch_lora(LoraB + first_column * RANK, count, RANK, OVERLAP)
     if B0 is not None:
         biases = tl.load(bias + columns, columns < tl.where(part == 0, width, 0), other=0.0)
-    await_earlier_kernels(OVERLAP)
+    start_beside(RANK > 0, OVERLAP)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for block in range(SPAN):
-        inner = (part * SPAN + block) * BLOCK_K + tl.arange(0, BLOCK_K)
-        w, x = _load_block(weight, columns, width, inner, K), _load_block(X, rows, M, inner, K)
-        total = tl.dot(w, tl.trans(x), total, input_precision="ieee")
+    for start in range(first, end, BLOCK_K):
+        inner = start + tl.arange(0, BLOCK_K)
+        w = _load_block(weight, columns, width, inner, end, K)
+        total = _multiply(w, tl.trans(_load_block(X, rows, M, inner, end, K)), total)
+    finish_beside(RANK > 0, OVERLAP)
+    if RANK:
+        total = _add_lora(total, LoraB, columns, width, Low + part * M * RANK, rows, M, RANK)
     if B0 is not None:
         total += biases[:, None]
     places = (part * M + rows[None, :]) * (N0 + N1 + N2) + offset + columns[:, None]
@@ -139,26 +172,45 @@ def _project(
 @triton.jit(do_not_specialize=["M"])
 def _expand(
     X: tl.tensor, Up: tl.tensor, UpBias: tl.tensor, Gate: tl.tensor, GateBias: tl.tensor,
-    Out: tl.tensor, M: int, N: tl.constexpr, K: tl.constexpr, ACTIVATED: tl.constexpr,
+    Low: tl.tensor, LoraB: tl.tensor, Out: tl.tensor, M: int, N: int, K: int,
+    RANK: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_earlier_kernels(OVERLAP)
-    rows, columns = tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row_tiles = tl.cdiv(M, BLOCK_M)  # they run together, so the weights are read once
+    rows = tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_column = tl.program_id(0) // row_tiles * BLOCK_N
+    columns, width = tl.arange(0, BLOCK_N), N - first_column
+    Up += first_column.to(tl.int64) * K
+    if Gate is not None:
+        Gate += first_column.to(tl.int64) * K
+    if RANK:
+        LoraB += first_column * RANK
+        _prefetch_lora(LoraB, tl.minimum(BLOCK_N, width), RANK, OVERLAP)
+        if Gate is not None:
+            _prefetch_lora(LoraB + N * RANK, tl.minimum(BLOCK_N, width), RANK, OVERLAP)
+    start_beside(RANK > 0, OVERLAP)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     gate = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, K, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
-        x = tl.trans(_load_block(X, rows, M, inner, K))
-        up = tl.dot(_load_block(Up, columns, N, inner, K), x, up, input_precision="ieee")
+        x = tl.trans(_load_block(X, rows, M, inner, K, K))
+        up = _multiply(_load_block(Up, columns, width, inner, K, K), x, up)
         if Gate is not None:
-            gate = tl.dot(_load_block(Gate, columns, N, inner, K), x, gate, input_precision="ieee")
+            gate = _multiply(_load_block(Gate, columns, width, inner, K, K), x, gate)
+    finish_beside(RANK > 0, OVERLAP)
+    if RANK:
+        up = _add_lora(up, LoraB, columns, width, Low, rows, M, RANK)
+        if Gate is not None:
+            gate = _add_lora(gate, LoraB + N * RANK, columns, width, Low, rows, M, RANK)
     if UpBias is not None:
-        up += tl.load(UpBias + columns, columns < N, other=0.0)[:, None]
+        up += tl.load(UpBias + first_column + columns, columns < width, other=0.0)[:, None]
     if GateBias is not None:
-        gate += tl.load(GateBias + columns, columns < N, other=0.0)[:, None]
-    if Gate is not None:
+        gate += tl.load(GateBias + first_column + columns, columns < width, other=0.0)[:, None]
+    if ACTIVATION == "silu":
         up *= gate * tl.sigmoid(gate)
-    elif ACTIVATED:
-        up = tl.maximum(up, 0.0)
-    inside = (columns < N)[:, None] & (rows < M)[None, :]
-    tl.store(Out + rows[None, :] * N + columns[:, None], up, inside)
+    elif ACTIVATION == "gelu_pytorch_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        up *= gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif ACTIVATION == "relu":
+        up = tl.where(up < 0, 0.0, up)  # unlike a maximum, it keeps a NaN
+    inside = (columns < width)[:, None] & (rows < M)[None, :]
+    tl.store(Out + rows[None, :] * N + first_column + columns[:, None], up, inside)

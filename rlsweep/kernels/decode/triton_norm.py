@@ -10,36 +10,44 @@ from rlsweep.kernels.decode.weights import Norm
 from rlsweep.kernels.triton_overlap import await_earlier_kernels, overlap_options
 
 
-def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
+def add_norm(
+    residual: Tensor, parts: Tensor | None, norm: Norm, parts_norm: Norm | None, dtype: torch.dtype
+) -> Tensor:
+    """A `parts_norm` is an RMSNorm with the same epsilon and offset as `norm`."""
     rows, width = residual.shape
-    out = torch.empty_like(residual)
+    out = torch.empty_like(residual, dtype=dtype)
     block = triton.next_power_of_2(width)
     count = 0 if parts is None else len(parts)
     _add_norm[(rows,)](
-        residual, parts, norm.weight, norm.bias, out, norm.eps, rows * width * (count > 1),
-        count, width, norm.centred, block, num_warps=min(16, max(1, block // 256)),
-        **overlap_options(residual.device),
+        residual, parts, parts_norm and parts_norm.weight, norm.weight, norm.bias, out, norm.eps,
+        rows * width * (count > 1), count, width, norm.centred, norm.offset, block,
+        num_warps=min(16, max(1, block // 256)), **overlap_options(residual.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _add_norm(
-    Residual: tl.tensor, Parts: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Out: tl.tensor,
-    eps: float, part_stride: int,
-    PARTS: tl.constexpr, N: tl.constexpr, CENTRED: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    Residual: tl.tensor, Parts: tl.tensor, PartsWeight: tl.tensor, Weight: tl.tensor,
+    Bias: tl.tensor, Out: tl.tensor, eps: float, part_stride: int,
+    PARTS: tl.constexpr, N: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside, places = columns < N, tl.program_id(0).to(tl.int64) * N + columns
+    if PartsWeight is not None:
+        parts_weight = tl.load(PartsWeight + columns, inside, other=0.0).to(tl.float32) + OFFSET
     if Weight is not None:
-        weight = tl.load(Weight + columns, inside)
+        weight = tl.load(Weight + columns, inside).to(tl.float32) + OFFSET
     if Bias is not None:
         bias = tl.load(Bias + columns, inside)
     await_earlier_kernels(OVERLAP)
     x = tl.load(Residual + places, inside, other=0.0).to(tl.float32)
     if Parts is not None:
-        x += sum_parts(Parts + places, inside, part_stride, PARTS)
+        added = sum_parts(Parts + places, inside, part_stride, PARTS)
+        if PartsWeight is not None:
+            added *= tl.rsqrt(tl.sum(added * added) / N + eps) * parts_weight
+        x += added
         tl.store(Residual + places, x, inside)
     if CENTRED:
         x = tl.where(inside, x - tl.sum(x) / N, 0.0)
