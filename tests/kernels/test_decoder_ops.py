@@ -47,8 +47,12 @@ def assert_near(found, expected, dtype):
 
 
 def projection(noise, widths, inputs, biased=False, rank=0):
-    linears = (Linear(noise(n, inputs) * inputs**-0.5, noise(n) if biased else None) for n in widths)
-    lora = rank and Lora(noise(rank, inputs) * inputs**-0.5, noise(sum(widths), rank) / rank**0.5 / 2)
+    linears = (
+        Linear(noise(n, inputs) * inputs**-0.5, noise(n) if biased else None) for n in widths
+    )
+    lora = rank and Lora(
+        noise(rank, inputs) * inputs**-0.5, noise(sum(widths), rank) / rank**0.5 / 2
+    )
     return Projection(tuple(linears), lora or None)
 
 
@@ -179,7 +183,9 @@ def test_attend(noise, monkeypatch, way, stored, shape, window):
     assert_same_attention(noise, attention, rotations, stored, parts, layout, run)
 
 
-@pytest.mark.parametrize(("shape", "window"), [((6, 2, 128), 0), ((3, 3, 80), 20), ((2, 1, 256), 0)])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((6, 2, 128), 0), ((3, 3, 80), 20), ((2, 1, 256), 0)]
+)
 def test_attend_to_spans_that_continue_what_is_stored(noise, shape, window):
     attention, rotations = attention_of(noise, *shape, window)
     stored, counts = [(70, 60), (0, 0)], [9, 23]
@@ -277,7 +283,12 @@ def test_kernels_compile_for_hopper_and_load_through_a_pipeline(case, monkeypatc
     command = [sys.executable, "-m", "tests.kernels.compile_for_hopper", "step", *case.split()]
     kernels = json.loads(subprocess.check_output(command))
     streaming = {"_project", "_expand", "_attend_row", "_attend_tile"}
-    assert {name for name, _, _ in kernels} >= streaming | {"_add_norm", "_store", "_weigh", "_choose"}
+    assert {name for name, _, _ in kernels} >= streaming | {
+        "_add_norm",
+        "_store",
+        "_weigh",
+        "_choose",
+    }
     for name, shared_bytes, ptx in kernels:
         # With few rows, two programs must fit a processor.
         assert shared_bytes <= (113 if " 8 " in case and name != "_attend_tile" else 227) * 1024

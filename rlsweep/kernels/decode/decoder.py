@@ -240,7 +240,9 @@ def _read_limits(
 ) -> list[int]:
     given = read_integers(max_new_tokens, "max_new_tokens")
     if given.shape not in ((), (len(prompts),)):
-        raise ValueError(f"max_new_tokens: must be one number, or one for each of {len(prompts)} rows")
+        raise ValueError(
+            f"max_new_tokens: must be one number, or one for each of {len(prompts)} rows"
+        )
     limits: list[int] = np.broadcast_to(given, len(prompts)).tolist()
     for prompt, limit in zip(prompts, limits, strict=True):
         if limit < 1:

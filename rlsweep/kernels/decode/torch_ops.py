@@ -137,7 +137,10 @@ def nucleus(scores: Tensor, scale: float, top_p: float) -> Tensor:
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    wide = (F.layer_norm if norm.centred else F.rms_norm)(wide, x.shape[-1:], eps=norm.eps)
+    if norm.centred:
+        wide = F.layer_norm(wide, x.shape[-1:], eps=norm.eps)
+    else:
+        wide = F.rms_norm(wide, x.shape[-1:], eps=norm.eps)
     if norm.weight is not None:
         wide *= norm.weight.to(wide.dtype) + norm.offset
     if norm.bias is not None:

@@ -180,7 +180,9 @@ def _store_result(
 ) -> None:  # fmt: skip
     dims = tl.arange(0, total.shape[1])[None, :]
     mass = tl.maximum(mass, 1.0)  # it is less only where there are no keys
-    tl.store(Means + entries[:, None] * D + dims, total / mass[:, None], wanted[:, None] & (dims < D))
+    tl.store(
+        Means + entries[:, None] * D + dims, total / mass[:, None], wanted[:, None] & (dims < D)
+    )
     if LogMasses is not None:
         tl.store(LogMasses + entries, peak + tl.log2(mass), wanted)
 

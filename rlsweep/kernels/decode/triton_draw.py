@@ -133,7 +133,9 @@ def _choose(
             logit = tl.sum(tl.where(tl.arange(0, BLOCK) == index, scores, 0.0))
         else:
             logit = tl.load(Logits + slot.to(tl.int64) * V + token).to(tl.float32)
-            _peaks, peak, mass, _masses = _combine(LogitSummaries, slot, scale, BLOCKS, PADDED_BLOCKS)
+            _peaks, peak, mass, _masses = _combine(
+                LogitSummaries, slot, scale, BLOCKS, PADDED_BLOCKS
+            )
         logprob = (logit - peak) * scale - tl.log(mass)
         is_last = (tl.max((eos_ids == token).to(tl.int32)) > 0) | (step + 1 >= limit)
         has_failed = logprob != logprob

@@ -60,11 +60,14 @@ def _lora_input(x: Tensor, projection: Projection, span: int) -> Tensor | None:
     rows = min(LORA_ROWS, max(16, triton.next_power_of_2(len(x))))
     columns = min(COLUMNS, triton.next_power_of_2(_rank(projection)))
     tiling = Tiling(rows, columns, 256 // x.itemsize, 4, 3)
-    return _launch_parts(x, Projection((Linear(projection.lora.a, None),)), None, tiling, span, span)
+    return _launch_parts(
+        x, Projection((Linear(projection.lora.a, None),)), None, tiling, span, span
+    )
 
 
 def _launch_parts(
-    x: Tensor, projection: Projection, low: Tensor | None, tiling: Tiling, span: int, prefetched: int
+    x: Tensor, projection: Projection, low: Tensor | None, tiling: Tiling, span: int,
+    prefetched: int,
 ) -> Tensor:  # fmt: skip
     (rows, depth), widths = x.shape, projection.widths
     tiles = sum(triton.cdiv(width, tiling.columns) for width in widths)

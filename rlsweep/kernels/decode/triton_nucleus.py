@@ -36,7 +36,7 @@ def _float_at(rank: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["shift"])
 def _weigh(
     Scores: tl.tensor, Peaks: tl.tensor, Ranks: tl.tensor, Masses: tl.tensor, scale: float,
-    shift: int, V: tl.constexpr, BLOCK: tl.constexpr,
+    shift: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block's mass at or above the cutoff that each digit would give; for digit 0, all of it."""
     row, block = tl.program_id(0), tl.program_id(1)

@@ -36,12 +36,10 @@ def tile_parts(rows: int, width: int, depth: int, itemsize: int, device: torch.d
     return tiling._replace(parts=count_parts(tiles, most, device, each))
 
 
-def tile_whole(
-    rows: int, width: int, matrices: int, itemsize: int, device: torch.device
-) -> Tiling:
+def tile_whole(rows: int, width: int, matrices: int, itemsize: int, device: torch.device) -> Tiling:
     """For a GEMM that is not split. Each of the `matrices` has `width` rows."""
     if rows <= FEW_ROWS or itemsize > 2:
-        # Halved tiles even out a GPU that whole ones barely fill; with more rows, x would cost more.
+        # Halved tiles even out a GPU that whole ones barely fill; with more rows, x costs more.
         is_halved = rows <= 16 and width < 2 * COLUMNS * processors(device)
         depth = STAGE_BYTES // (COLUMNS * itemsize * matrices)
         return _for_few_rows(rows, COLUMNS // (1 + is_halved), depth)
