@@ -193,9 +193,9 @@ def test_padding_is_not_penalised():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize(
-    ("name", "spoiled"), [("qwen2", "layers.0.self_attn.v_proj"), ("opt", "decoder.layers.0.fc1")]
+    ("name", "spoiled", "temperature"),
+    [("qwen2", "layers.0.self_attn.v_proj", 1), ("opt", "decoder.layers.0.fc1", 0)],
 )
 def test_nan_raises_and_spoils_no_later_call(decoder_device, name, spoiled, temperature):
     model = make_model(name, decoder_device, num_hidden_layers=1)

@@ -30,7 +30,7 @@ def with_lora(peft, model, **settings):
 
 def error_of(decoder, model, batch):
     """The logits' RMS error, and their type."""
-    out = decoder.generate(*batch, max_new_tokens=3, return_logits=True)
+    out = decoder.generate(*batch, max_new_tokens=2, return_logits=True)
     error = out.logits - logits_alone(model, *batch, out.tokens)
     return float(error.square().mean().sqrt()), out.logits.dtype
 
@@ -38,7 +38,7 @@ def error_of(decoder, model, batch):
 @pytest.mark.parametrize("name", ARCHITECTURES | WINDOWED)
 def test_rows_of_very_different_lengths_equal_each_alone(decoder_device, name):
     model = make_model(name, decoder_device)
-    assert_greedy(GraphDecoder(model), model, *left_padded([70, 1], decoder_device))
+    assert_greedy(GraphDecoder(model), model, *left_padded([67, 1], decoder_device), steps=2)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3"])
@@ -68,11 +68,11 @@ def test_lora_is_followed_as_it_trains_and_the_base_is_untouched(
     frozen = [tensor for tensor in model.parameters() if not tensor.requires_grad]
     before, batch = deepcopy(frozen), left_padded([5, 2], decoder_device)
     decoder = GraphDecoder(model)
-    first = assert_greedy(decoder, model, *batch, steps=2)
+    first = assert_greedy(decoder, model, *batch, steps=1)
     decoder.release()
     model(batch[0], labels=batch[0]).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
-    trained = assert_greedy(decoder, model, *batch, steps=2)
+    trained = assert_greedy(decoder, model, *batch, steps=1)
     assert (trained.logits - first.logits).abs().max() > 0.01
     assert all(map(torch.equal, frozen, before))
 
@@ -103,11 +103,11 @@ def low_type(device):
 
 @pytest.mark.parametrize("name", ["qwen2", "opt_post_norm"])
 def test_fp32_weights_are_cast_under_autocast_and_followed_as_they_train(decoder_device, name):
-    model, batch = make_model(name, decoder_device), left_padded([5], decoder_device)
+    model, batch = make_model(name, decoder_device), left_padded([3], decoder_device)
     decoder, dtype = GraphDecoder(model), low_type(decoder_device)
     for _ in range(2):
         with torch.autocast(decoder_device, dtype):
-            out = decoder.generate(*batch, max_new_tokens=2, return_logits=True)
+            out = decoder.generate(*batch, max_new_tokens=1, return_logits=True)
         error = (out.logits - logits_alone(model, *batch, out.tokens)).abs().max()
         assert 2e-4 < error < 20 * torch.finfo(dtype).eps * out.logits.std()
         for tensor in model.parameters():

@@ -11,7 +11,7 @@ from rlsweep.kernels.decode.weights import Weights
 PAGE_TOKENS = 64
 CHUNK_BYTES = 64 * 2**20  # the cache grows by up to this much at a time
 CHUNK_PAGES = 32
-FREE_MEMORY_SHARE = 0.8  # without a budget; the rest is for activations
+ACTIVATION_BYTES = 4 * 2**30  # a cache with no budget leaves this much free, or half if less
 
 
 def count_pages(tokens: int) -> int:
@@ -50,7 +50,8 @@ class Cache:
         """Frees all pages for a new call, in which one row may need `row_pages`."""
         self._free = list(self.pages)[::-1]
         if self._budget_gib is None:
-            spare = int(FREE_MEMORY_SHARE * _free_bytes(self._device)) // self._page_bytes
+            free = _free_bytes(self._device)
+            spare = max(free - ACTIVATION_BYTES, free // 2) // self._page_bytes
             self._limit = max(row_pages, len(self.pages) + spare)
         elif row_pages > self._limit:
             raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 class Graphs:
     def __init__(self) -> None:
         torch.cuda.empty_cache()  # a graph's pool cannot take blocks that PyTorch has cached
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def run(self, key: Hashable, function: Callable[[], Tensor]) -> Tensor:
@@ -27,9 +27,10 @@ class Graphs:
     def _capture(self, function: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         """Unlike `torch.cuda.graph`, it does not wait for the steps that are already queued."""
         graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other, _ in self._graphs.values()), None)
         with torch.cuda.stream(self._stream):
             # Triton may load a kernel meanwhile, and a trainer's other threads may use CUDA.
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            graph.capture_begin(pool, capture_error_mode="relaxed")
             try:
                 return graph, function()
             finally:
