@@ -58,4 +58,6 @@ def decoder_device(request, monkeypatch):
         request.getfixturevalue("quick_interpreter")
         ops = pytest.importorskip("rlsweep.kernels.decode.triton_ops")
         monkeypatch.setattr(decoder, "select_ops", lambda device: ops)
+        # Each program is slow here, and the kernels' own tests split the keys.
+        monkeypatch.setattr("rlsweep.kernels.decode.triton_attention.MAX_ROW_SPLITS", 1)
     return "cuda" if request.param == "gpu" else "cpu"
