@@ -7,7 +7,7 @@ are too few to fill the GPU, the keys are split, and `_merge` joins the results.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -46,7 +46,17 @@ PREFETCH_KEYS = 128  # by each split
 PREFETCH_MLP_BYTES = 9 * 2**20
 THREADS = tl.constexpr(128)  # Triton's default
 LOWEST = tl.constexpr(-1e30)  # a score below all others; unlike -inf, it can be subtracted
-ROW_OPTIONS = (1, 3, 4, 2)  # TUNE: divisor of the keys, stages, warps, each
+
+
+class RowTiling(NamedTuple):
+    stage_bytes: int
+    stages: int
+    warps: int
+    each: int  # programs for a processor, where the keys are split
+
+
+SMALL_CACHE_TILING = RowTiling(STAGE_BYTES // 2, 3, 4, 1)
+LARGE_CACHE_TILING = RowTiling(STAGE_BYTES, 3, 4, 2)
 
 
 def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -58,8 +68,8 @@ def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
 def attend(parts: Tensor, attention: Attention, batch: Batch, following: Projection) -> Tensor:
     rows, device, is_small = parts.shape[1], parts.device, batch.is_small
     heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
-    divisor, stages, warps, each = (2, 3, 4, 1) if is_small else ROW_OPTIONS
-    splits = count_parts(rows * kv_heads, MAX_ROW_SPLITS, device, each)
+    tiling = SMALL_CACHE_TILING if is_small else LARGE_CACHE_TILING
+    splits = count_parts(rows * kv_heads, MAX_ROW_SPLITS, device, tiling.each)
     prompt_splits = 0
     if tiles := len(batch.tiles):
         most = min(MAX_PROMPT_SPLITS, batch.longest_prompt // SPLIT_PROMPT_KEYS)
@@ -78,8 +88,8 @@ def attend(parts: Tensor, attention: Attention, batch: Batch, following: Project
         WINDOW=attention.window, HAS_TILES=tiles > 0, IS_SPLIT=splits > 1,
         PREFETCHED=PREFETCH_KEYS * is_small,
         BLOCK_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
-        BLOCK_KEYS=max(16, _stage_keys(attention, out) // divisor),
-        num_stages=stages, num_warps=warps, **overlap_options(device),
+        BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes),
+        num_stages=tiling.stages, num_warps=tiling.warps, **overlap_options(device),
     )  # fmt: skip
     if splits > 1:
         up, gate = (*(linear.weight for linear in following.linears), None)[:2]
@@ -102,14 +112,15 @@ def _launch_tiles(
     _attend_tile[len(batch.tiles), attention.kv_heads, splits](
         gains(attention)[0], batch.tiles, batch.owners, out, means, log_masses, _scale(attention),
         0 if means is None else means.shape[2], **shared, WINDOW=attention.window,
-        BLOCK_QUERIES=queries, BLOCK_KEYS=_stage_keys(attention, out),
+        BLOCK_QUERIES=queries, BLOCK_KEYS=_stage_keys(attention, out, STAGE_BYTES),
         num_warps=8 if queries * block_dims(attention) > 64 * 128 else 4, num_stages=STAGES,
         **overlap_options(out.device),
     )  # fmt: skip
 
 
-def _stage_keys(attention: Attention, like: Tensor) -> int:
-    return max(16, min(int(PAGE.value), STAGE_BYTES // (block_dims(attention) * like.itemsize)))
+def _stage_keys(attention: Attention, like: Tensor, stage_bytes: int) -> int:
+    keys = stage_bytes // (max(128, block_dims(attention)) * like.itemsize)
+    return max(16, min(int(PAGE.value), keys))
 
 
 def _scale(attention: Attention) -> float:

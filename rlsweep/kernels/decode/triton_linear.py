@@ -15,6 +15,7 @@ from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefe
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
+LORA_DEPTH_BYTES = 256
 
 
 def project(x: Tensor, projection: Projection) -> Tensor:
@@ -31,7 +32,7 @@ def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
     (rows, depth), (width, *_) = x.shape, up.widths
     first, *gate = up.linears
     tiling = tile_whole(rows, width, len(up.linears), first.weight.itemsize, x.device)
-    low = _lora_input(x, up, depth)
+    low = _lora_input(x, up, depth, LORA_DEPTH_BYTES // x.itemsize)
     out = first.weight.new_empty(rows, width)
     _expand[(triton.cdiv(width, tiling.columns) * triton.cdiv(rows, tiling.rows),)](
         x, *first[:2], *(gate[0][:2] if gate else (None, None)), low, up.lora and up.lora.b, out,
@@ -49,17 +50,20 @@ def _in_parts(x: Tensor, projection: Projection, prefetched: int) -> Tensor:
     rows, depth = x.shape
     tiling = tile_parts(rows, sum(projection.widths), depth, x.itemsize, x.device)
     span = triton.cdiv(depth, tiling.depth * tiling.parts) * tiling.depth
-    low = _lora_input(x, projection, span)
+    low = _lora_input(x, projection, span, tiling.depth)
     return _launch_parts(x, projection, low, tiling, span, prefetched if low is None else 0)
 
 
-def _lora_input(x: Tensor, projection: Projection, span: int) -> Tensor | None:
-    """The product with A, in the same parts as the main GEMM, so that each part adds its own."""
+def _lora_input(x: Tensor, projection: Projection, span: int, depth: int) -> Tensor | None:
+    """The product with A, in the same parts as the main GEMM, so that each part adds its own.
+
+    Where there are several, `depth` must divide `span`.
+    """
     if not projection.lora:
         return None
     rows = min(LORA_ROWS, max(16, triton.next_power_of_2(len(x))))
     columns = min(COLUMNS, triton.next_power_of_2(_rank(projection)))
-    tiling = Tiling(rows, columns, 256 // x.itemsize, 4, 3)
+    tiling = Tiling(rows, columns, depth, 4, 3)
     return _launch_parts(
         x, Projection((Linear(projection.lora.a, None),)), None, tiling, span, span
     )
@@ -88,10 +92,10 @@ def _rank(projection: Projection) -> int:
 
 @triton.jit
 def _load_block(
-    matrix: tl.tensor, rows: tl.tensor, count: int, inner: tl.tensor, end: int, stride: int
+    matrix: tl.tensor, rows: tl.tensor, count: int, inner: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    inside = (rows < count)[:, None] & (inner < end)[None, :]
-    return tl.load(matrix + rows[:, None] * stride + inner[None, :], inside, other=0.0)
+    inside = (rows < count)[:, None] & (inner < K)[None, :]
+    return tl.load(matrix + rows[:, None] * K + inner[None, :], inside, other=0.0)
 
 
 @triton.jit
@@ -117,8 +121,8 @@ def _add_lora(
     BLOCK: tl.constexpr = 16 if RANK <= 16 else 32 if RANK <= 32 else 64
     for start in tl.range(0, RANK, BLOCK, num_stages=1):
         ranks = start + tl.arange(0, BLOCK)
-        b = _load_block(B, columns, width, ranks, RANK, RANK)
-        low = _load_block(Low, rows, M, ranks, RANK, RANK).to(b.dtype)
+        b = _load_block(B, columns, width, ranks, RANK)
+        low = _load_block(Low, rows, M, ranks, RANK).to(b.dtype)
         total = tl.dot(b, tl.trans(low), total, input_precision="ieee")
     return total
 
@@ -127,30 +131,32 @@ def _add_lora(
 def _project(
     X: tl.tensor, W0: tl.tensor, B0: tl.tensor, W1: tl.tensor, B1: tl.tensor, W2: tl.tensor,
     B2: tl.tensor, Low: tl.tensor, LoraB: tl.tensor, Parts: tl.tensor,
-    M: int, N0: int, N1: int, N2: int, K: int, span: int, prefetched: int,
-    RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+    M: int, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
+    SPAN: tl.constexpr, PREFETCHED: tl.constexpr, RANK: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, part = tl.program_id(1), tl.program_id(2)
-    tiles0, tiles1 = tl.cdiv(N0, BLOCK_N), tl.cdiv(N1, BLOCK_N)
+    TILES0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    TILES1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
     weight, bias, width, offset, first_tile = W0, B0, N0, 0, 0
-    if tile >= tiles0:
-        weight, width, offset, first_tile = W1, N1, N0, tiles0
+    if tile >= TILES0:
+        weight, width, offset, first_tile = W1, N1, N0, TILES0
         if B0 is not None:
             bias = B1
-    if tile >= tiles0 + tiles1:
-        weight, width, offset, first_tile = W2, N2, N0 + N1, tiles0 + tiles1
+    if tile >= TILES0 + TILES1:
+        weight, width, offset, first_tile = W2, N2, N0 + N1, TILES0 + TILES1
         if B0 is not None:
             bias = B2
 
-    first_column, first = (tile - first_tile) * BLOCK_N, part * span
+    first_column, first = (tile - first_tile) * BLOCK_N, part * SPAN
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns, end = first_column + tl.arange(0, BLOCK_N), tl.minimum(first + span, K)
-    # A lane for each thread, or two threads would ask for the same row.
-    lanes = tl.arange(0, THREADS)
-    asks = (lanes < BLOCK_N) & (first_column + lanes < width) & (tl.program_id(0) == 0)
-    counts = tl.where(asks, tl.minimum(prefetched, K - first), 0)
-    prefetch(weight + (first_column + lanes) * K + first, counts, OVERLAP)
+    columns = first_column + tl.arange(0, BLOCK_N)
+    if PREFETCHED:
+        # A lane for each thread, or two threads would ask for the same row.
+        lanes = tl.arange(0, THREADS)
+        asks = (lanes < BLOCK_N) & (first_column + lanes < width) & (tl.program_id(0) == 0)
+        counts = tl.where(asks, tl.minimum(PREFETCHED, K - first), 0)
+        prefetch(weight + (first_column + lanes) * K + first, counts, OVERLAP)
     if RANK:
         LoraB += offset * RANK
         count = tl.minimum(BLOCK_N, width - first_column)
@@ -159,10 +165,10 @@ def _project(
         biases = tl.load(bias + columns, columns < tl.where(part == 0, width, 0), other=0.0)
     start_beside(RANK > 0, OVERLAP)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(first, end, BLOCK_K):
-        inner = start + tl.arange(0, BLOCK_K)
-        w = _load_block(weight, columns, width, inner, end, K)
-        total = _multiply(w, tl.trans(_load_block(X, rows, M, inner, end, K)), total)
+    for start in range(0, SPAN, BLOCK_K):
+        inner = first + start + tl.arange(0, BLOCK_K)
+        w = _load_block(weight, columns, width, inner, K)
+        total = _multiply(w, tl.trans(_load_block(X, rows, M, inner, K)), total)
     finish_beside(RANK > 0, OVERLAP)
     if RANK:
         total = _add_lora(total, LoraB, columns, width, Low + part * M * RANK, rows, M, RANK)
@@ -175,8 +181,8 @@ def _project(
 @triton.jit(do_not_specialize=["M"])
 def _expand(
     X: tl.tensor, Up: tl.tensor, UpBias: tl.tensor, Gate: tl.tensor, GateBias: tl.tensor,
-    Low: tl.tensor, LoraB: tl.tensor, Out: tl.tensor, M: int, N: int, K: int,
-    RANK: tl.constexpr, ACTIVATION: tl.constexpr,
+    Low: tl.tensor, LoraB: tl.tensor, Out: tl.tensor, M: int,
+    N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row_tiles = tl.cdiv(M, BLOCK_M)  # they run together, so the weights are read once
@@ -196,10 +202,10 @@ def _expand(
     gate = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, K, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
-        x = tl.trans(_load_block(X, rows, M, inner, K, K))
-        up = _multiply(_load_block(Up, columns, width, inner, K, K), x, up)
+        x = tl.trans(_load_block(X, rows, M, inner, K))
+        up = _multiply(_load_block(Up, columns, width, inner, K), x, up)
         if Gate is not None:
-            gate = _multiply(_load_block(Gate, columns, width, inner, K, K), x, gate)
+            gate = _multiply(_load_block(Gate, columns, width, inner, K), x, gate)
     finish_beside(RANK > 0, OVERLAP)
     if RANK:
         up = _add_lora(up, LoraB, columns, width, Low, rows, M, RANK)
