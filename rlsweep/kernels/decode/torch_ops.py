@@ -160,9 +160,9 @@ def _positioned(x: Tensor, which: int, attention: Attention, batch: Batch) -> Te
         x = _normalise(x, attention.qk_norms[which])
     if not batch.rotations:
         return x
-    cos, sin = batch.rotations[attention.rope][:, batch.positions, None]
+    rotation = batch.rotations[attention.rope][:, batch.positions, None]
     first, second = x.chunk(2, -1)
-    return (x * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+    return (x * rotation[0] + torch.cat([-second, first], -1) * rotation[1]).to(x.dtype)
 
 
 def _attend(

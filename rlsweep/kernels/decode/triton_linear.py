@@ -63,7 +63,7 @@ def _lora_input(x: Tensor, projection: Projection, span: int, depth: int) -> Ten
         return None
     rows = min(LORA_ROWS, max(16, triton.next_power_of_2(len(x))))
     columns = min(COLUMNS, triton.next_power_of_2(_rank(projection)))
-    tiling = Tiling(rows, columns, depth, 4, 3)
+    tiling = Tiling(rows, columns, depth, 4, 3 if columns == COLUMNS else 5)
     return _launch_parts(
         x, Projection((Linear(projection.lora.a, None),)), None, tiling, span, span
     )
