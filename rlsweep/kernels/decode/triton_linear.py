@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlsweep.kernels.decode import torch_ops
 from rlsweep.kernels.decode.triton_tiling import COLUMNS, Tiling, tile_parts, tile_whole
 from rlsweep.kernels.decode.weights import Linear, Projection
 from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
+HEAD_ROWS = 64
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
 LORA_DEPTH_BYTES = 256
 
@@ -44,6 +46,13 @@ def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
 
 def linear(x: Tensor, projection: Projection) -> Tensor:
     return expand(x, projection, None)
+
+
+def head(x: Tensor, projection: Projection) -> Tensor:
+    """It runs outside the graphs, and for many rows of one type cuBLAS is faster."""
+    if len(x) > HEAD_ROWS and x.dtype == projection.linears[0].weight.dtype:
+        return torch_ops.head(x, projection)
+    return linear(x, projection)
 
 
 def _in_parts(x: Tensor, projection: Projection, prefetched: int) -> Tensor:
