@@ -10,12 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rlsweep.kernels.decode import torch_ops
-from rlsweep.kernels.decode.triton_tiling import COLUMNS, Tiling, tile_parts, tile_whole
+from rlsweep.kernels.decode.triton_tiling import COLUMNS, FEW_ROWS, Tiling, tile_parts, tile_whole
 from rlsweep.kernels.decode.weights import Linear, Projection
 from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
-HEAD_ROWS = 64
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
 LORA_DEPTH_BYTES = 256
 
@@ -50,7 +49,7 @@ def linear(x: Tensor, projection: Projection) -> Tensor:
 
 def head(x: Tensor, projection: Projection) -> Tensor:
     """It runs outside the graphs, and for many rows of one type cuBLAS is faster."""
-    if len(x) > HEAD_ROWS and x.dtype == projection.linears[0].weight.dtype:
+    if len(x) > FEW_ROWS and x.dtype == projection.linears[0].weight.dtype:
         return torch_ops.head(x, projection)
     return linear(x, projection)
 
