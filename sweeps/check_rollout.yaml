@@ -40,5 +40,13 @@ parts:
       workload.top_p: 0.6
       seq_len: 251
       batch_size: 3
+  # Several groups, whose rows end at different steps.
+  - set:
+      workload: rollout
+      workload.num_prompts: 3
+      workload.prompt_len: 17
+      workload.lengths: long_tail
+      workload.temperature: 1.0
+      batch_size: 3
   # The least there can be.
   - set: {workload: generation, workload.new_tokens: 1, seq_len: 1, batch_size: 1}

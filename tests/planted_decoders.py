@@ -144,6 +144,16 @@ def _filtered_logprobs(out, request):
     return out._replace(logprobs=kept.gather(2, out.tokens[..., None])[..., 0])
 
 
+def _ends_early(out, request):
+    ends = torch.tensor(request.lengths or request.new_tokens + 1).view(-1, 1) - 1
+    is_kept = torch.arange(request.new_tokens) < ends
+    return out._replace(tokens=out.tokens * is_kept, logprobs=out.logprobs * is_kept)
+
+
+def _first_prompt_for_all(decoder, prompts, mask, request):
+    return decoder.decode(prompts if request.ragged else prompts[:1].expand_as(mask), mask, request)
+
+
 def _remembers_its_prompts(decoder, prompts, mask, request):
     return decoder.decode(decoder.memory.setdefault("prompts", prompts.clone()), mask, request)
 
@@ -220,6 +230,8 @@ SUBTLE_FAULTS = {
     "never_draws_eos": {"choose": _never_draws_eos},
     "top_p_before_top_k": {"choose": _top_p_before_top_k},
     "logprobs_after_top_k": {"finish": _filtered_logprobs},
+    "ends_rows_a_step_early": {"finish": _ends_early},
+    "first_prompt_for_all_groups": {"call": _first_prompt_for_all},
     "ignores_the_temperature": _drawing_with(temperature=1),
 }
 # Some point of sweep=check_rollout catches each of them.

@@ -19,4 +19,4 @@ workload:
   ragged: false                 # rows after the first get a random prompt length
 
   tables:
-    - [prefill_ms, prefill_floor_ratio, decode_step_ms, decode_floor_ratio, tokens_per_s]
+    - [prefill_ms, prefill_floor_ratio, decode_step_ms, decode_floor_ratio, tokens_per_s, reserved_pool_gib]

@@ -19,7 +19,14 @@ workload:
     gives 15 litres a minute, is opened as well. At what time is the tank full, and how many litres
     were lost through the leak? Reason step by step, check your result, and give the final answer
     on a line of its own.
+  num_prompts: 1        # each has a group of its own; those after the first are random tokens
+  prompt_len: null      # a number makes all prompts random tokens of that length
+  lengths: fixed        # where rows end: fixed at new_tokens, long_tail, or a file of your own
+  lengths_column: null  # a heading or a number from 1, where the file has several
+  lengths_median: ${if_tiny:4,205}  # of long_tail, which is log-normal
+  lengths_sigma: 0.9
+  score_rows: null      # rows in one scoring pass; null is all, and 0 turns scoring off
 
   tables:
     - [generate_ms, score_ms, prefill_ms, decode_step_ms, decode_floor_ratio, tokens_per_s, logprob_gap]
-    - [model_loaded_gib, before_generating_gib, after_generating_gib, after_forward_gib, peak_memory_gib]
+    - [model_loaded_gib, before_generating_gib, after_generating_gib, after_forward_gib, reserved_pool_gib, peak_memory_gib]

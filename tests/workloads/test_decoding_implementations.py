@@ -1,7 +1,10 @@
 """Every entry of the two workloads, with its real library."""
 
+import threading
+
 import pytest
 import torch
+from hydra.utils import instantiate
 
 from bench.core.check import explain_failures
 from bench.core.errors import Unavailable
@@ -11,6 +14,7 @@ from bench.workloads.decoding.implementations.flash_model import require_support
 from bench.workloads.decoding.problem import DecodingProblem
 from tests.language_models import make_model
 from tests.planted import only
+from tests.planted_decoders import verdict
 
 ANYWHERE = ["hf", "hf_static", "graph"]
 FLASH = ["hf_flash", "flash_attn", "flash_attn_graph"]
@@ -27,6 +31,10 @@ CASES = {
     ],
     "ragged": ["workload=generation", "model=tiny", "workload.ragged=true", "batch_size=4"],
     "ragged_opt": ["workload=generation", "model=tiny_opt", "workload.ragged=true"],
+    "uneven": [
+        "workload=rollout", "model=tiny", "workload.num_prompts=2", "workload.prompt_len=9",
+        "workload.lengths=long_tail", "workload.temperature=0.7", "batch_size=3",
+    ],
     "one_token": ["workload=rollout", "model=tiny", "workload.new_tokens=1", "batch_size=1"],
     "sampled": [
         "workload=generation", "model=tiny", "workload.temperature=0.7", "workload.top_k=20",
@@ -55,6 +63,25 @@ def test_case(name, case):
             assert explain_failures(problem.check(prepare(contender.function)())) is None
             problem.change_inputs()
     assert problem.restore_inputs() == []
+
+
+@pytest.mark.parametrize("case", ["qwen3", "ragged", "uneven", "one_token"])
+@pytest.mark.parametrize("name", ["hf_continuous"])
+def test_an_engine_passes_on_its_logprobs(name, case):
+    (planned,) = plan_points([*CASES[case], *WIDER, "dtype=bf16", f"only={name}"], multirun=False)
+    engine, threads = instantiate(planned.entries[0].config), threading.active_count()
+    try:
+        assert verdict(DecodingProblem(planned.point, DEVICE), engine) is None
+    finally:
+        engine.close()
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("name", ["hf_continuous"])
+def test_an_engine_whose_logprobs_follow_the_filters_says_so(name):
+    (planned,) = plan_points([*CASES["sampled"], f"only={name}"], multirun=False)
+    with pytest.raises(Unavailable, match="top-k"):
+        verdict(DecodingProblem(planned.point, DEVICE), instantiate(planned.entries[0].config))
 
 
 def test_the_static_cache_keeps_its_addresses_for_the_graphs():
@@ -100,6 +127,16 @@ def test_a_rollout_has_every_row_and_metric(launch):
         assert memory == sorted(memory)
         assert memory[3] > 2 * memory[0]
     assert "logprob" in run.out and "generating" in run.out
+
+
+def test_uneven_groups_beside_the_engines(launch):
+    chosen = only("graph", "hf_continuous")
+    run = launch(*CASES["uneven"], chosen, "workload.score_rows=0", "measure.samples=2")
+    assert [row["status"] for row in run.rows] == ["ok", "ok"]
+    assert "score_ms" not in run["graph"]
+    engine = run["hf_continuous"]
+    assert 0 < engine["reserved_pool_gib"] <= engine["extra_memory_gib"]
+    assert engine["tokens_per_s"] == pytest.approx(32 / engine["median_ms"] * 1e3)
 
 
 def test_generation_over_batch_sizes(launch):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bench.backends.torch.common import DTYPES
@@ -16,7 +15,11 @@ from bench.core.point import Point
 from bench.workloads.decoding.config import Decoding
 from bench.workloads.decoding.interface import Request
 from bench.workloads.decoding.model import build_model
-from rlsweep.kernels.decode.padding import completion_mask
+from bench.workloads.decoding.scoring import score
+
+# Beyond both of these sizes, only a sample of the rows returns logits and meets the fp32 reference.
+MAX_FULL_ROWS, MAX_FULL_LOGITS = 32, 2**30
+SAMPLED_ROWS = 8
 
 
 class Outputs(NamedTuple):
@@ -26,7 +29,8 @@ class Outputs(NamedTuple):
     logprobs: Any
     logits: Any
     scores: Tensor | None  # the scorer's log-probs
-    asked_for_logits: bool
+    logit_rows: tuple[int, ...]  # those that `logits` must hold
+    pool_bytes: int | None  # of an engine that reserves its cache in advance
 
 
 class DecodingCalls:
@@ -35,7 +39,10 @@ class DecodingCalls:
         workload: Decoding = point.workload
         self._new_model = partial(build_model, point.model, DTYPES[point.dtype], device, point.seed)
         self.model = self._new_model()
-        self.vocab_size, self.is_scored = point.model.vocab_size, workload.is_scored
+        self.vocab_size, self._score_rows = (
+            point.model.vocab_size,
+            workload.rows_scored_at_once(point),
+        )
         lengths, rows = workload.prompt_lengths(point), workload.prompt_rows(point)
         shape, source = (len(lengths), lengths[0]), torch.Generator().manual_seed(point.seed)
         prompts = (
@@ -51,7 +58,11 @@ class DecodingCalls:
             top_k=workload.top_k,
             top_p=workload.top_p,
             seed=point.seed,
+            lengths=tuple(workload.completion_lengths(point) or ()) or None,
         )
+        ends = torch.tensor(self.request.row_lengths, device=device)
+        self.useful = torch.arange(int(ends.max()), device=device) < ends[:, None]  # [rows, steps]
+        self.exact_rows = _choose_exact_rows(self.request, self.vocab_size)
 
     @property
     def weight_bytes(self) -> int:
@@ -62,7 +73,7 @@ class DecodingCalls:
         return self.weight_bytes + self.prompts.nbytes + self.mask.nbytes
 
     def setup_arguments(self) -> tuple[Any, Request]:
-        return self.model, self.request
+        return self.model, replace(self.request, lengths=None)
 
     def prepare(self, implementation: Callable[..., Any]) -> Callable[[], Outputs]:
         torch.manual_seed(self.request.seed)
@@ -70,7 +81,13 @@ class DecodingCalls:
 
     def prepare_probe(self, implementation: Callable[..., Any]) -> Callable[[], Outputs]:
         torch.manual_seed(self.request.seed)
-        return partial(self._call, implementation, replace(self.request, wants_logits=True))
+        request = self.request
+        if getattr(implementation, "gives_logits", True):
+            if len(self.exact_rows) == request.batch_size:
+                request = replace(request, wants_logits=True)
+            else:
+                request = replace(request, logit_sample=self.exact_rows)
+        return partial(self._call, implementation, request)
 
     def _call(self, decoder: Callable[..., Any], request: Request) -> Outputs:
         note_memory("before_generating")
@@ -80,37 +97,57 @@ class DecodingCalls:
             clock.stop()
         note_memory("after_generating")
         parts: list[Any] = list(found) if isinstance(found, tuple) else [found]
-        tokens, logprobs, logits = (parts + [None] * 3)[:3]
+        tokens, logprobs, logits = map(self._up_to_the_longest, (parts + [None] * 3)[:3])
         scores = None
-        if self.is_scored and not find_token_defect(tokens, request):
+        if self._score_rows and not self.find_token_defect(tokens):
             with phase("score"):
                 scores = self._score(tokens.to(self.prompts).clamp(0, self.vocab_size - 1))
-            note_memory("after_forward")
-            scores = scores.detach()
-        return Outputs(tokens, logprobs, logits, scores, request.wants_logits)
+        logit_rows = request.logit_rows if request.wants_logits or logits is not None else ()
+        return Outputs(
+            tokens, logprobs, logits, scores, logit_rows, getattr(decoder, "pool_bytes", None)
+        )
+
+    def _up_to_the_longest(self, output: Any) -> Any:
+        """A decoder that ignores the lengths goes on to the limit."""
+        is_usual = isinstance(output, Tensor) and output.dim() > 1
+        if is_usual and output.shape[1] <= self.request.new_tokens:
+            return output[:, : self.useful.shape[1]]
+        return output
 
     def _score(self, tokens: Tensor) -> Tensor:
-        """Each token's log-prob, with its graph; 0 after a row's first EOS."""
-        scored = self.completion_mask(tokens)
-        mask = torch.cat([self.mask, scored[:, :-1]], 1)
-        logits = self.model(
-            torch.cat([self.prompts, tokens[:, :-1]], 1),
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp(min=0),
-            use_cache=False,
-            logits_to_keep=tokens.shape[1],
-        ).logits[:, -tokens.shape[1] :]
-        scaled = logits.flatten(0, 1).float().mul_(self.request.logit_scale)
-        return -F.cross_entropy(scaled, tokens.flatten(), reduction="none").view_as(tokens) * scored
+        """Each chunk of rows is as wide as its longest, and its graph lives until it is done."""
+        scored, scale = self.completion_mask(tokens), self.request.logit_scale
+        scores, lengths = torch.zeros_like(tokens, dtype=torch.float32), self.request.row_lengths
+        for start in range(0, len(tokens), self._score_rows):
+            rows = slice(start, start + self._score_rows)
+            part = rows, slice(max(lengths[rows]))
+            chunk = score(
+                self.model, self.prompts[rows], self.mask[rows], tokens[part], scored[part], scale
+            )
+            note_memory("after_forward")
+            scores[part] = chunk.detach()
+            del chunk
+        return scores
 
     def completion_mask(self, tokens: Tensor) -> Tensor:
+        """True up to a row's length, and up to and including its first EOS."""
         eos = self.model.generation_config.eos_token_id
-        return completion_mask(tokens, tokens.new_tensor([] if eos is None else eos))
+        is_eos = torch.isin(tokens, tokens.new_tensor([] if eos is None else eos)).long()
+        return (is_eos.cumsum(1) == is_eos) & self.useful.to(tokens.device)
+
+    def find_token_defect(self, tokens: Any) -> str | None:
+        defect = find_defect(tokens, self.useful.shape)
+        return defect or ("is not of an integer type" if tokens.is_floating_point() else None)
 
 
-def find_token_defect(tokens: Any, request: Request) -> str | None:
-    defect = find_defect(tokens, torch.Size([request.batch_size, request.new_tokens]))
-    return defect or ("is not of an integer type" if tokens.is_floating_point() else None)
+def _choose_exact_rows(request: Request, vocab_size: int) -> tuple[int, ...]:
+    """All, or a sample that is evenly spaced from the shortest to the longest."""
+    rows = range(request.batch_size)
+    if len(rows) <= MAX_FULL_ROWS or len(rows) * request.new_tokens * vocab_size <= MAX_FULL_LOGITS:
+        return tuple(rows)
+    by_length = sorted(rows, key=request.row_lengths.__getitem__)
+    places = (place * (len(rows) - 1) // (SAMPLED_ROWS - 1) for place in range(SAMPLED_ROWS))
+    return tuple(sorted(by_length[place] for place in places))
 
 
 class _PrefillClock:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from omegaconf import MISSING
 
@@ -11,12 +11,16 @@ from bench.backends.torch import TORCH_DEVICES
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_range
 from bench.core.model import PRETRAINED, SHAPE_KEYS, ModelConfig
-from bench.core.point import DTYPE_BYTES, MAX_SIZE, Point
+from bench.core.point import DTYPE_BYTES, MAX_BATCH_SIZE, MAX_SIZE, Point
 from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Work, Workload
 from bench.workloads.decoding import text
+from bench.workloads.decoding.lengths import FIXED, LONG_TAIL, from_file, long_tail, read_file
 from bench.workloads.decoding.source import max_positions, require_usable, weights_source
 from bench.workloads.decoding.work import decoding_work
+from bench.workloads.sequence_packing.lengths_file import LengthsFile
+
+MAX_SIGMA = 10
 
 
 @dataclass
@@ -24,7 +28,6 @@ class Decoding(Workload):
     """conf/workload has the defaults and their meanings."""
 
     check_sweep = "check_rollout"
-    is_scored: ClassVar[bool] = False
 
     new_tokens: int = MISSING
     temperature: float = MISSING
@@ -38,6 +41,18 @@ class Decoding(Workload):
     def prompt_rows(self, point: Point) -> list[Sequence[int]] | None:
         """Each as long as the first. None stands for random tokens."""
         raise NotImplementedError
+
+    def completion_lengths(self, point: Point) -> list[int] | None:
+        """None where every row draws `new_tokens`."""
+        return None
+
+    def group_size(self, point: Point) -> int:
+        """How many consecutive rows share a prompt."""
+        return 1
+
+    def rows_scored_at_once(self, point: Point) -> int:
+        """0 where there is no scoring pass."""
+        return 0
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
         shape = {name: getattr(model, name) for name in SHAPE_KEYS}
@@ -70,9 +85,14 @@ class Decoding(Workload):
 
     def work(self, point: Point) -> Work:
         assert point.dtype
-        shape, lengths = Shape.of(point.model), self.prompt_lengths(point)
+        prompts = self.prompt_lengths(point)
         return decoding_work(
-            shape, DTYPE_BYTES[point.dtype], lengths, self.new_tokens, self.is_scored
+            Shape.of(point.model),
+            DTYPE_BYTES[point.dtype],
+            prompts,
+            self.completion_lengths(point) or [self.new_tokens] * len(prompts),
+            self.group_size(point),
+            scored=bool(self.rows_scored_at_once(point)),
         )
 
     def build(self, point: Point, device: Device) -> Problem:
@@ -88,16 +108,79 @@ class Decoding(Workload):
 
 @dataclass
 class Rollout(Decoding):
-    is_scored: ClassVar[bool] = True
-
     prompt: str = MISSING
+    num_prompts: int = 1
+    prompt_len: int | None = None
+    lengths: str = FIXED
+    lengths_column: str | None = None
+    lengths_median: float = 205
+    lengths_sigma: float = 0.9
+    score_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.lengths.lower() in (FIXED, LONG_TAIL):
+            self.lengths = self.lengths.lower()
+
+    def settings(self) -> dict[str, Any]:
+        """A file that was edited is another point."""
+        file = self._lengths_file()
+        return super().settings() | {"lengths_digest": file and file.digest}
+
+    def validate(self, point: Point) -> None:
+        require_range(
+            "workload.num_prompts", self.num_prompts, 1, MAX_BATCH_SIZE // self.group_size(point)
+        )
+        require_range("workload.prompt_len", self.prompt_len, 1, MAX_SIZE)
+        require_range("workload.lengths_median", self.lengths_median, 1, MAX_SIZE)
+        require_range("workload.lengths_sigma", self.lengths_sigma, 0, MAX_SIGMA)
+        require_range("workload.score_rows", self.score_rows, 0, MAX_BATCH_SIZE)
+        super().validate(point)
+        if self._lengths_file() is None and self.lengths_column is not None:
+            raise InputError(f"workload.lengths_column: is for a file, not for {self.lengths}")
+
+    def group_size(self, point: Point) -> int:
+        assert point.batch_size
+        return point.batch_size
+
+    def rows_scored_at_once(self, point: Point) -> int:
+        return self._rows(point) if self.score_rows is None else self.score_rows
 
     def prompt_lengths(self, point: Point) -> list[int]:
-        return [len(row) for row in self.prompt_rows(point)]
+        return [self.prompt_len or len(self._text_tokens(point))] * self._rows(point)
 
     def prompt_rows(self, point: Point) -> list[Sequence[int]]:
-        assert point.batch_size
-        return [text.chat_tokens(self.prompt, text.vocabulary_of(point.model))] * point.batch_size
+        """The text where no length is set, and then prompts of random tokens."""
+        prompts = [] if self.prompt_len else [self._text_tokens(point)]
+        ids, length = range(point.model.vocab_size), self.prompt_lengths(point)[0]
+        draw = random.Random(point.seed)
+        prompts += [draw.choices(ids, k=length) for _ in range(self.num_prompts - len(prompts))]
+        return [prompt for prompt in prompts for _ in range(self.group_size(point))]
+
+    def completion_lengths(self, point: Point) -> list[int] | None:
+        assert point.seed is not None
+        rows, limit = self._rows(point), self.new_tokens
+        if self.lengths == LONG_TAIL:
+            return long_tail(rows, self.lengths_median, self.lengths_sigma, limit, point.seed)
+        file = self._lengths_file()
+        return None if file is None else from_file(file, rows, limit, point.seed)
+
+    def preview(self, point: Point) -> list[str]:
+        if (drawn := self.completion_lengths(point)) is None:
+            return []
+        return [
+            f"{len(drawn)} completions of {min(drawn)} to {max(drawn)} tokens, {sum(drawn)} in all"
+        ]
+
+    def _rows(self, point: Point) -> int:
+        return self.num_prompts * self.group_size(point)
+
+    def _text_tokens(self, point: Point) -> Sequence[int]:
+        return text.chat_tokens(self.prompt, text.vocabulary_of(point.model))
+
+    def _lengths_file(self) -> LengthsFile | None:
+        if self.lengths in (FIXED, LONG_TAIL):
+            return None
+        return read_file(self.lengths, self.lengths_column, self.new_tokens)
 
 
 @dataclass

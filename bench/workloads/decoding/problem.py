@@ -60,6 +60,8 @@ class DecodingProblem(DecodingCalls):
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         found = {"model_loaded_gib": self.weight_bytes / 2**30}
+        if outputs.pool_bytes is not None:
+            found["reserved_pool_gib"] = outputs.pool_bytes / 2**30
         if outputs.scores is None:
             return found
         scored = self.completion_mask(outputs.tokens.to(self.prompts))

@@ -1,6 +1,6 @@
 """transformers' own logits for given tokens: one row alone, with no padding and no cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -71,12 +71,9 @@ class Reference:
 
 def step_errors(logits: Tensor, exact: Tensor, device: torch.device) -> Tensor:
     """Each step's relative error."""
-    blocks = ([block.to(device).float() for block in pair] for pair in _paired(logits, exact))
+    pairs = zip(logits.split(BLOCK_STEPS), exact.split(BLOCK_STEPS), strict=True)
+    blocks = ((own.to(device).float(), right.to(device)) for own, right in pairs)
     return torch.cat([(own - right).norm(dim=1) / right.norm(dim=1) for own, right in blocks]).cpu()
-
-
-def _paired(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(first.split(BLOCK_STEPS), second.split(BLOCK_STEPS), strict=True)
 
 
 def _typical(errors: Tensor) -> float:

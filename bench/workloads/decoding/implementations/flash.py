@@ -36,7 +36,7 @@ class FlashGpt:
         with self._model.register_forward_hook(lambda *_: request.prefill_done()):
             out = self._model.generate(
                 prompts,
-                prompts.shape[1] + request.new_tokens,
+                prompts.shape[1] + max(request.row_lengths),
                 top_k=request.top_k if request.temperature else 1,
                 top_p=request.top_p,
                 temperature=request.temperature or 1.0,
@@ -46,7 +46,8 @@ class FlashGpt:
             )
         tokens = out.sequences[:, prompts.shape[1] :]
         logprobs = torch.cat([*_logprobs(out.scores, tokens, request.logit_scale)], 1)
-        logits = torch.stack([s.cpu() for s in out.scores], 1) if request.wants_logits else None
+        rows = list(request.logit_rows)
+        logits = torch.stack([step[rows].cpu() for step in out.scores], 1) if rows else None
         return Completions(tokens, logprobs, logits)
 
 

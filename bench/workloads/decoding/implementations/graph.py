@@ -22,10 +22,10 @@ class Graph:
         out = self._decoder.generate(
             prompts,
             mask,
-            max_new_tokens=request.new_tokens,
+            max_new_tokens=request.lengths or request.new_tokens,
             seed=request.seed,
             eos_token_id=[],
-            return_logits=request.wants_logits,
+            return_logits=request.logit_rows or False,
             on_first_token=request.prefill_done,
             **request.sampling,
         )

@@ -26,23 +26,12 @@ class Generate:
             self._options = {"compile_config": compilation}
 
     def setup(self, model: Any, request: Request) -> None:
-        family = model.config.model_type
-        if self._attention.startswith("flash") and model.dtype == torch.float32:
-            raise Unavailable("flash-attn needs dtype=fp16 or bf16")
         if self._options and not model._can_compile_fullgraph:
+            family = model.config.model_type
             raise Unavailable(f"transformers cannot compile {family} with a static cache")
-        # Modules of its own, for its attention and cache, around the same tensors.
-        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        self._model = deepcopy(model, shared)
-        try:
-            self._model.set_attn_implementation(self._attention)
-        except (ImportError, ValueError) as error:
-            raise Unavailable(f"{family}: {first_line(error)}") from None
-        if self._model.config._attn_implementation != self._attention:
-            raise Unavailable(f"transformers does not run {family} with {self._attention}")
+        self._model = with_attention(model, self._attention)
         # In place of the checkpoint's, whose EOS and penalties would change the work.
         self._model.generation_config = GenerationConfig(
-            max_new_tokens=request.new_tokens,
             do_sample=bool(request.temperature),
             use_cache=True,
             **(request.sampling if request.temperature else {}),
@@ -55,7 +44,11 @@ class Generate:
 
     def __call__(self, prompts: Tensor, mask: Tensor, request: Request) -> Completions:
         recorder = _Recorder(request)
-        inputs: dict[str, Any] = {"attention_mask": mask}
+        # As with EOS, finished rows stay in the batch until the last has ended.
+        inputs: dict[str, Any] = {
+            "attention_mask": mask,
+            "max_new_tokens": max(request.row_lengths),
+        }
         if self._cache is not None:
             self._cache.reset()
             inputs["past_key_values"] = self._cache
@@ -63,17 +56,34 @@ class Generate:
             prompts, logits_processor=LogitsProcessorList([recorder]), **inputs
         )
         recorder.pick(sequences)
-        logits = torch.stack(recorder.logits, 1) if request.wants_logits else None
+        logits = torch.stack(recorder.logits, 1) if recorder.logits else None
         return Completions(
             sequences[:, prompts.shape[1] :], torch.cat(recorder.logprobs, 1), logits
         )
+
+
+def with_attention(model: Any, attention: str) -> Any:
+    """Modules of its own, for its attention and cache, around the same tensors."""
+    family = model.config.model_type
+    if "flash" in attention and model.dtype == torch.float32:
+        raise Unavailable("flash-attn needs dtype=fp16 or bf16")
+    own = deepcopy(
+        model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    )
+    try:
+        own.set_attn_implementation(attention)
+    except (ImportError, ValueError) as error:
+        raise Unavailable(f"{family}: {first_line(error)}") from None
+    if own.config._attn_implementation != attention:
+        raise Unavailable(f"transformers does not run {family} with {attention}")
+    return own
 
 
 class _Recorder:
     """Runs before the temperature. `output_logits` would keep every step's on the device."""
 
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self._request, self._logit_rows = request, list(request.logit_rows)
         self._latest: Tensor | None = None
         self.logprobs: list[Tensor] = []
         self.logits: list[Tensor] = []
@@ -83,8 +93,8 @@ class _Recorder:
         self.pick(sequences)
         scale = self._request.logit_scale
         self._latest = (logits if scale == 1 else logits * scale).log_softmax(1)
-        if self._request.wants_logits:
-            self.logits.append(logits.cpu())
+        if self._logit_rows:
+            self.logits.append(logits[self._logit_rows].cpu())
         return logits
 
     def pick(self, sequences: Tensor) -> None:
