@@ -2,15 +2,17 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from rlsweep import GraphDecoder
 from rlsweep.kernels.decode import runner
-from rlsweep.kernels.decode.cache import PAGE_TOKENS
+from rlsweep.kernels.decode.cache import PAGE_TOKENS, Cache
 from rlsweep.kernels.decode.decoder import ROUND_STEPS
 from rlsweep.kernels.decode.runner import Runner
+from rlsweep.kernels.decode.scheduler import Prompt, Scheduler
 from tests.language_models import assert_greedy, left_padded, logits_alone, make_model
 
 PAGE_GIB = PAGE_TOKENS * 2 * 2 * 2 * 12 * 4 / 2**30  # of `make_model()` in fp32
@@ -145,6 +147,25 @@ def test_a_budget_too_small_for_one_row_is_refused():
     assert decoder.generate(*left_padded([9]), max_new_tokens=64).mask.all()
     with pytest.raises(ValueError, match=r"cache_gib=.*holds 128 tokens, and one row .* need 192"):
         decoder.generate(*left_padded([9]), max_new_tokens=65)
+
+
+def test_512_rows_with_a_limit_of_4096_are_scheduled_within_8_gib():
+    """The cache has Qwen2.5-1.5B's shape. Nothing is written to it, so it takes no real memory."""
+    layers = [SimpleNamespace(attention=SimpleNamespace(kv_heads=2, head_dim=128))] * 28
+    cache = Cache(SimpleNamespace(layers=layers, dtype=torch.bfloat16, device="cpu"), 8)
+    prompts = [prompt for _ in range(64) for prompt in [Prompt(255)] * 8]
+    lengths = np.random.default_rng(0).lognormal(np.log(1500), 0.9, 512).clip(1, 4096).astype(int)
+    scheduler, drawn, redone = Scheduler(prompts, 4096, 512, cache), np.zeros(512, int), 0
+    while scheduler.has_rows:
+        redone += sum(span.stop - span.start for span in scheduler.schedule(16) if span.start)
+        held = [page for row in scheduler.running for page in row.pages]
+        assert len(set(held)) == len(held)
+        scheduler.advance(16)
+        drawn[[row.index for row in scheduler.running]] += 16
+        scheduler.retire((drawn >= lengths).tolist())
+    assert (drawn >= lengths).all()
+    assert 7 * 2**30 < sum(page.nbytes for page in cache.pages.values()) <= 8 * 2**30
+    assert 0 < redone < lengths.sum() / 2
 
 
 @pytest.mark.gpu
