@@ -1,15 +1,21 @@
 """Every planted fault is caught, and no right implementation is refused.
 
 To add a workload, list its module in TABLES. It has `POINT`, the overrides of a tiny point, and
-`FAULTS` and `RIGHT`, which map names to implementations that have not been set up.
+`FAULTS` and `RIGHT`, which map names to implementations that have not been set up. No one point
+shows all the decoders' faults, so those meet the points of their check sweep.
 """
+
+from functools import cache
 
 import jax
 import pytest
 import torch.distributed as dist
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from tests.planted import calibration, grpo_loss, sequence_packing, tp_qknorm
+from bench.run.plan import plan_points
+from bench.workloads.decoding.implementations.hf import Generate
+from bench.workloads.decoding.problem import DecodingProblem
+from tests.planted import calibration, decoding, grpo_loss, sequence_packing, tp_qknorm
 from tests.planted.judging import make_problem, verdict
 
 TABLES = {
@@ -18,6 +24,7 @@ TABLES = {
 }
 FAULTS = [(workload, name) for workload, table in TABLES.items() for name in table.FAULTS]
 SEEDS = 20
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,7 +47,7 @@ def shared_compilations(tmp_path_factory):
 
 
 def test_there_are_at_least_fifty_faults():
-    assert len(FAULTS) >= 50
+    assert len(FAULTS) + len(decoding.FAULTS) >= 50
 
 
 @pytest.mark.parametrize(("workload", "name"), FAULTS)
@@ -55,3 +62,18 @@ def test_no_right_implementation_is_refused(workload, seed):
     table = TABLES[workload]
     found = {n: verdict(make_problem(table.POINT, seed), right) for n, right in table.RIGHT.items()}
     assert found == dict.fromkeys(table.RIGHT)
+
+
+@cache
+def hard_rollouts():
+    plan = plan_points(["sweep=check_rollout", "dtype=fp32"], multirun=False)
+    return [DecodingProblem(planned.point, "cpu") for planned in plan]
+
+
+@pytest.mark.parametrize("fault", decoding.FAULTS)
+def test_the_decoders_fault_is_caught(fault):
+    assert any(decoding.verdict(problem, decoding.Plain(fault), 2) for problem in hard_rollouts())
+
+
+def test_transformers_own_decoder_is_not_refused():
+    assert {decoding.verdict(problem, Generate(), 2) for problem in hard_rollouts()} == {None}

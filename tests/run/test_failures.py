@@ -56,12 +56,18 @@ def test_wrong_outranks_a_later_crash(launch):
     assert run["both"]["status"] == "wrong"
 
 
-@pytest.mark.parametrize("name", ["CachesItsAnswer", "KeepsOldWeights"])
-def test_stale_answers_fail_the_second_check(launch, name):
-    run = launch(entry(name), only("eager", name), FEW)
-    assert (run.code, run[name]["status"], run[name]["median_ms"]) == (1, "wrong", None)
-    assert "after timing, on changed inputs" in run[name]["reason"]
-    assert run["eager"]["winner"]
+def test_stale_answers_fail_a_timed_call_or_the_last_check(launch):
+    caught = {
+        "CachesItsAnswer": "in a timed call",
+        "KeepsOldWeights": "in a timed call",
+        "CachesThePositions": "after timing, on changed inputs",
+    }
+    entries = [entry(name, target=f"grpo_loss.{name}") for name in caught]
+    run = launch(*entries, only("eager", *caught), FEW)
+    for name, when in caught.items():
+        assert (run[name]["status"], run[name]["median_ms"]) == ("wrong", None)
+        assert run[name]["reason"].startswith(when)
+    assert (run.code, run["eager"]["winner"]) == (1, True)
 
 
 def test_wrong_rows_can_be_timed_but_never_win(launch):

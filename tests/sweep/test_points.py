@@ -129,6 +129,8 @@ def test_the_shipped_sweeps():
         "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
         "generation_opt_family": 8, "tp_qknorm_tokens": 15,
         "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13, "headline": 10,
+        "check_grpo_loss": 23, "check_rollout": 12, "check_sequence_packing": 2,
+        "rollout_engines": 8,
     }  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.reference import Reference
 from tests.language_models import ARCHITECTURES, left_padded, logits_alone, make_model
 from tests.planted import entry, only
-from tests.planted_decoders import FAULTS, GREEDY_FAULTS, SAMPLING_FAULTS, Plain, verdict
+from tests.planted.decoding import GREEDY_FAULTS, SAMPLING_FAULTS, Plain, verdict
 
 RAGGED = ("workload=generation", "workload.ragged=true", "seq_len=12", "batch_size=3")
 SAMPLED = (
@@ -54,23 +54,6 @@ def test_planted_fault_in_sampling_is_caught(fault):
     # Among the few tokens that top-p leaves, it takes thousands of draws to tell the temperature.
     settings = SAMPLED[:-1] if fault == "too_cold" else SAMPLED
     assert failures(problem_of(*settings, "dtype=bf16"), Plain(fault))
-
-
-@cache
-def check_sweep():
-    """Its points in fp32."""
-    name = point_of("workload=rollout").workload.check_sweep
-    plan = plan_points([f"sweep={name}", "dtype=fp32"], multirun=False)
-    return [DecodingProblem(planned.point, "cpu") for planned in plan]
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_check_sweep_catches_every_fault(fault):
-    assert any(verdict(problem, Plain(fault), timed_calls=2) for problem in check_sweep())
-
-
-def test_the_check_sweep_passes_transformers():
-    assert {verdict(problem, Generate(), timed_calls=2) for problem in check_sweep()} == {None}
 
 
 @pytest.mark.parametrize("fault", ["greedy", "no_top_p", "attends_to_padding"])
@@ -121,7 +104,7 @@ def test_either_side_of_a_near_tie_passes():
 
 def test_faults_come_out_wrong_in_a_launch(launch):
     faults = ["remembers_its_prompts", "right_only_when_probed", "changes_the_weights", "nan_once"]
-    decoder = partial(entry, _target_="tests.planted_decoders.Plain", _partial_=False)
+    decoder = partial(entry, _target_="tests.planted.decoding.Plain", _partial_=False)
     planted = decoder("planted", variants=f"{{fault:[{','.join(faults)}]}}")
     run = launch(*RAGGED, planted, decoder("plain"), only("planted", "plain"), "measure.samples=2")
     assert (run.code, run["plain"]["status"]) == (1, "ok")

@@ -11,7 +11,7 @@ from bench.workloads.decoding.implementations.hf import Generate
 from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.routing import TieDetector
 from tests.language_models import make_model
-from tests.planted_decoders import GREEDY_FAULTS, Plain, verdict
+from tests.planted.decoding import GREEDY_FAULTS, Plain, verdict
 
 DEEPSEEK = {
     "hidden_size": 64, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32,

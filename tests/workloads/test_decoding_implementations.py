@@ -14,7 +14,7 @@ from bench.workloads.decoding.implementations.flash_model import require_support
 from bench.workloads.decoding.problem import DecodingProblem
 from tests.language_models import make_model
 from tests.planted import only
-from tests.planted_decoders import verdict
+from tests.planted.decoding import verdict
 
 ANYWHERE = ["hf", "hf_static", "graph"]
 FLASH = ["hf_flash", "flash_attn", "flash_attn_graph"]

@@ -14,7 +14,7 @@ from bench.workloads.decoding.implementations.graph import Graph
 from bench.workloads.decoding.implementations.hf import Generate
 from bench.workloads.decoding.problem import DecodingProblem
 from bench.workloads.decoding.work import decoding_work
-from tests.planted_decoders import Plain, verdict
+from tests.planted.decoding import Plain, verdict
 
 UNEVEN = (
     "model=tiny", "workload.num_prompts=3", "workload.prompt_len=5", "workload.lengths=long_tail",

@@ -70,7 +70,7 @@ class PackedStep:
         whole = (packs, choose_layout(packs, self._capability))
         starts = range(0, len(packs.tokens), shards)
         with tunix_context(model, self._mesh):
-            totals = _Totals(self._stages)
+            totals = Totals(self._stages)
             for wave in np.array_split(starts, -(-len(starts) // self._wave)):
                 rows = (slice(start, start + shards) for start in wave)
                 self._train([shard_rows(whole, self._mesh, part) for part in rows], totals)
@@ -79,7 +79,7 @@ class PackedStep:
         gradients = jax.tree.leaves(totals.by_module(model.config.use_tied_embedding))
         return report, jax.tree.unflatten(self._structure, gradients)
 
-    def _train(self, wave: Sequence[Batch], totals: "_Totals") -> None:
+    def _train(self, wave: Sequence[Batch], totals: "Totals") -> None:
         """Layer by layer, so that each one's weights are cast once for all of a wave."""
         stages, model = self._stages, self._model
         references = self._score(wave) if self._reference else [None] * len(wave)
@@ -123,7 +123,7 @@ class PackedStep:
         return [self._stages.forward(weights, x, *batch) for x, batch in pairs]
 
 
-class _Totals:
+class Totals:
     """The sums over the packs so far."""
 
     def __init__(self, stages: Stages) -> None:

@@ -14,7 +14,7 @@ from bench.workloads.sequence_packing.interface import Training
 from rlsweep import PackedStep, Packs, StepReport, TrainSequence
 from rlsweep.kernels.packing.attention import CUDNN_MASKS, Spans, choose_layout
 from rlsweep.kernels.packing.placement import shard_rows, tunix_context
-from rlsweep.kernels.packing.step import Batch, _Totals
+from rlsweep.kernels.packing.step import Batch, Totals
 
 
 class BucketedSameKernels:
@@ -41,7 +41,7 @@ class _BucketedStep(PackedStep):
             for rows, members in micro_batches(bucket, shards * self._tokens // width, shards)
         ]
         with tunix_context(model, self._mesh):
-            totals = _Totals(self._stages)
+            totals = Totals(self._stages)
             for start in range(0, len(batches), self._wave):
                 self._train(shard_rows(batches[start : start + self._wave], self._mesh), totals)
         trained = sum(int(np.count_nonzero(rows.weights)) for rows, _ in batches)
