@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,11 @@ if not HAS_GPU:  # compiling is most of what a tiny model costs
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
 
+# These interpret or compile kernels, run whole models, or start a browser or a simulation.
+SLOW_FILES = re.compile(
+    r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_)|test_browser|_rates\.py"
+)
+
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -33,7 +39,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"launch", "desk"} & set(item.fixturenames):
+        if {"launch", "desk"} & set(item.fixturenames) or SLOW_FILES.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # Each fork stands for a worker whose first parallel work is in threads, as when weights load.
 FORKED_WORKERS = """
 import os, threading, torch
@@ -24,6 +26,7 @@ for _ in range(40):
 """
 
 
+@pytest.mark.slow
 def test_a_forked_workers_threads_can_begin_their_work_together():
     done = subprocess.run([sys.executable, "-c", FORKED_WORKERS], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr

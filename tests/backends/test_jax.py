@@ -62,6 +62,7 @@ def test_one_sweep_holds_both_frameworks_and_neither_worker_has_the_other(desk):
     assert {line.split()[2] for line in (desk.folder / "notes").open()} == {"False"}
 
 
+@pytest.mark.slow
 def test_simulated_devices_survive_a_full_queue_of_collectives():
     code = """
 import jax, numpy as np

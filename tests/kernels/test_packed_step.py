@@ -64,7 +64,7 @@ def test_lengths_7_and_2_give_the_loss_and_gradient_of_tunix_on_each_alone(calls
 
     results = []
     for sequence in sequences:
-        example, size = blank_example(1, 2, 19), len(sequence.completion)
+        example, size = blank_example(1, 2, 19, False), len(sequence.completion)
         example.prompt_ids[0], example.advantages[0] = sequence.prompt, sequence.advantage
         example.completion_ids[0, :size], example.completion_mask[0, :size] = sequence.completion, 1
         old = np.pad(sequence.old_logprobs, (0, 19 - size))[None]
@@ -89,7 +89,7 @@ def test_a_changed_token_reaches_neither_its_neighbours_nor_its_own_past(calls, 
     for segment in (1, 2):
         (places,) = np.nonzero(packs.segments[row] == segment)
         tokens = packs.tokens.copy()
-        tokens[row, places[2]] += 1
+        tokens[row, places[2]] += 2  # Its neighbour may be its twin, with the same weights.
         changed = np.argwhere(scores(packs._replace(tokens=tokens)) != scores(packs))
         assert changed.tolist() == [[row, place] for place in places[2:]]
 
@@ -165,7 +165,9 @@ def test_a_large_preset_traces_for_tpus_and_takes_the_memory_previewed(name, mon
     )
     with mesh:
         totals = jax.eval_shape(rows._zeros)
-        summed = rows._accumulate.trace(totals, *rows._states, blank_example(4, 1024, 1024), 1.0)
+        summed = rows._accumulate.trace(
+            totals, *rows._states, blank_example(4, 1024, 1024, False), 1.0
+        )
     assert "splash" in str(summed.jaxpr)
 
 

@@ -160,11 +160,16 @@ def test_a_script_named_bench_needs_no_guard_and_resumes_what_has_not_changed(tm
 def test_a_notebook_shows_the_table_and_plots_beside_a_users_bench_package(tmp_path):
     (tmp_path / "bench").mkdir()
     (tmp_path / "bench/__init__.py").write_text("def add(x): return x + x")
-    sources = [KERNEL, "import bench; others = {'own': lambda x: bench.add(x)}", CALL + "report"]
+    own = (
+        "import sys; sys.path.insert(0, ''); import bench; others = {'own': lambda x: bench.add(x)}"
+    )
+    sources = [KERNEL, own, CALL + "report"]
     sources.append("import bench; assert bench.add(1) == 2")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     nbclient.NotebookClient(notebook, timeout=300).execute()
-    shown = notebook.cells[2].outputs[-1]["data"]
+    *progress, shown = notebook.cells[2].outputs
+    assert "\x1b" not in "".join(output["text"] for output in progress)
+    shown = shown["data"]
     assert shown["text/plain"].count(" ok ") == 6
     assert "<pre>functions n=4" in shown["text/html"] and "data:image/svg" in shown["text/html"]
 

@@ -122,6 +122,7 @@ def test_the_current_folders_sweeps_hide_the_shipped(tmp_path, monkeypatch):
     assert len(plan_points(["sweep=grpo_vocab"], False)) == 2
 
 
+@pytest.mark.slow
 def test_the_shipped_sweeps():
     sizes = {name: len(plan_points([f"sweep={name}"], False)) for name in named_sweeps()}
     assert sizes == {

@@ -95,6 +95,7 @@ def test_the_second_draw_keeps_the_lengths_and_nearly_the_width(seq_len):
     assert torch.equal(first, second) == (seq_len == 1)
 
 
+@pytest.mark.slow
 def test_the_check_sweep_passes_right_losses_and_finds_what_the_default_point_cannot():
     sweep = tiny_point().workload.check_sweep
     points = [planned.point for planned in plan_points([f"sweep={sweep}"], multirun=False)]

@@ -109,7 +109,8 @@ class Progress:
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        self.is_live = self._console.is_terminal
+        # FORCE_COLOR, which Jupyter sets, makes rich take a pipe for a terminal.
+        self.is_live = self._console.is_terminal and self._console.file.isatty()
         if not self.is_live:
             yield
             return

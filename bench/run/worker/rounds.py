@@ -55,7 +55,7 @@ class Rounds:
                     self._caller.record(name)
                 call_ms = 0.0
                 while len(outcome.warmup_ms) < self._measure.warmup_calls(call_ms):
-                    call_ms = self._sample(name, "warming up").ms
+                    call_ms = self._sample(name, "warming up")[0].ms
                     outcome.warmup_ms.append(call_ms)
                 self._after_timed_calls(name)
 
@@ -96,17 +96,20 @@ class Rounds:
         if self._job.turns:
             await_turn(self._job.turns, request, self._send, self._group)
 
-    def _sample(self, name: str, activity: str) -> Sample:
+    def _sample(self, name: str, activity: str) -> tuple[Sample, bool]:
+        """Also returns whether the call compiled. Varying and judging it may compile too."""
         self._judge.vary_inputs()
+        compiled_ms = self._backend.compile_ms()
         sample, outputs = self._caller.sample(name, activity)
+        has_compiled = bool(self._caller.compiled_since(compiled_ms))
         call_ms = sample.ms * self._job.repeats
         self._rows.settle_damage(self._judge.timed_call(self._rows.open[name], outputs, call_ms))
-        return sample
+        return sample, has_compiled
 
     def _take_sample(self, name: str) -> None:
-        compiled_ms = self._backend.compile_ms()
-        self._rows.open[name].add_sample(self._sample(name, "timing"))
-        if self._caller.compiled_since(compiled_ms):
+        sample, has_compiled = self._sample(name, "timing")
+        self._rows.open[name].add_sample(sample)
+        if has_compiled:
             self._rows.open[name].flag("recompiled")
         self._after_timed_calls(name)
 
