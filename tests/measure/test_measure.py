@@ -87,7 +87,7 @@ def test_gradients_statuses_and_the_report(tmp_path, capsys):
         "no_upstream": lambda x, gain: Forgetful.apply(x, gain, None),
         "aborts": lambda x, gain: __import__("os").abort(),
     }
-    options = {"backward": True, "dtype": torch.bfloat16, "flops": lambda n: 96 * n}
+    options = {"backward": True, "dtype": torch.bfloat16, "flops": lambda n: 96 * n, "graph": False}
     report = rlsweep.measure(functions, rows_and_gain, {"n": [64]}, overrides=QUICK, **options)
     frame = report.frame().set_index("implementation")
     assert frame["status"].to_dict() == {
