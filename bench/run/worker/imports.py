@@ -37,7 +37,7 @@ def noting_imports() -> Iterator[None]:
         if _is_local(importer):
             # A package can hand out another module's names lazily, as `rlsweep` does.
             members = (getattr(module, member, None) for member in fromlist or ())
-            whole = module.__name__ if fromlist else name
+            whole = getattr(module, "__name__", name) if fromlist else name
             _imported[importer["__name__"]].update([whole, *map(_home_of, members)])
         return module
 
