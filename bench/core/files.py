@@ -1,5 +1,6 @@
-"""Names files safely, writes them whole or not at all, and finds the ones that ship."""
+"""Names and digests files, writes them whole or not at all, and finds the ones that ship."""
 
+import hashlib
 import os
 import re
 import secrets
@@ -11,6 +12,11 @@ MAX_NAME_LENGTH = 100
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text)[:MAX_NAME_LENGTH]
+
+
+def short_digest(content: bytes) -> str:
+    """Returns the digest that stands for code or an input file in a result."""
+    return hashlib.sha256(content).hexdigest()[:10]
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:

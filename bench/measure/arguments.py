@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -45,11 +46,7 @@ def grid_of(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
             advice = "give dtype=[...] instead" if key == "dtype" else "choose another name"
             raise InputError(f"grid: {key} is one of rlsweep's own columns; {advice}")
         is_list = isinstance(values, Iterable) and not isinstance(values, str)
-        found = (
-            [v for _, v in zip(range(MAX_POINTS + 1), values, strict=False)]
-            if is_list
-            else [values]
-        )
+        found = list(islice(values, MAX_POINTS + 1)) if is_list else [values]
         lists[key] = [v.item() if getattr(v, "ndim", None) == 0 else v for v in found]
         if not 0 < len(found) <= MAX_POINTS:
             raise InputError(f"grid: {key} must have from 1 to {MAX_POINTS} values")

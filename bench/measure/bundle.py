@@ -4,19 +4,17 @@ Each function becomes a module whose text has the function's digest and imports,
 identity follows it as it follows any other code.
 """
 
-import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from bench.core.errors import InputError, describe
-from bench.core.files import write_atomically
+from bench.core.files import short_digest, write_atomically
 from bench.core.point import as_literal
-from bench.measure.pickling import Pickled, pickled
+from bench.measure.pickling import Pickled, dumps, pickled
 from bench.measure.problem import Definition
 from bench.measure.workload import PACKAGE
 
@@ -44,20 +42,19 @@ def write_bundle(
 ) -> Path:
     """Returns the folder. `config` is the workload's YAML file, without its implementations."""
     modules = {_module_name(name): _sent(name, value) for name, value in functions.items()}
-    for name, part in vars(definition).items():
-        _sent(name, part)  # This names the part at fault.
-    # A wider grid is the same problem, so its stored rows still count.
-    computed = pickled([definition.inputs, definition.reference])
-    whole = pickled(replace(definition, grid={}))
-    modules["problem"] = replace(whole, content=pickled(definition).content)
+    parts = {name: _sent(name, part) for name, part in vars(definition).items()}
+    del parts["grid"]  # A wider grid is the same problem, so its stored rows still count.
+    imported = sorted({module for part in parts.values() for module in part.modules})
+    modules["problem"] = Pickled(dumps(definition), _joined(*parts.values()), imported)
     entries = {name: {"_target_": f"{PACKAGE}.{_module_name(name)}.build"} for name in functions}
-    config["workload"] |= {"implementations": entries, "problem_digest": computed.digest}
+    computed = _joined(parts["inputs"], parts["reference"])
+    config["workload"] |= {"implementations": entries, "problem_digest": computed}
 
     text = "# @package _global_\n" + yaml.safe_dump(as_literal(config), sort_keys=False)
     files = {f"workload/{WORKLOAD}.yaml": text.encode(), f"{PACKAGE}/__init__.py": b""}
     for name, module in modules.items():
         files[f"{PACKAGE}/{name}.py"] = MODULE.format_map(vars(module)).encode()
-    folder = parent / hashlib.sha256(repr(files).encode()).hexdigest()[:10]
+    folder = parent / short_digest(repr(files).encode())
     files |= {f"{PACKAGE}/{name}.pickle": module.content for name, module in modules.items()}
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -75,6 +72,10 @@ def _sent(name: str, value: object) -> Pickled:
         ) from None
 
 
+def _joined(*parts: Pickled) -> str:
+    return short_digest(" ".join(part.digest for part in parts).encode())
+
+
 def _module_name(name: str) -> str:
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:50]
-    return f"entry_{plain}" + f"_{hashlib.sha256(name.encode()).hexdigest()[:6]}" * (plain != name)
+    return f"entry_{plain}" + f"_{short_digest(name.encode())}" * (plain != name)

@@ -21,7 +21,8 @@ import cloudpickle
 import torch
 
 from bench.backends.torch.private import compile_arguments
-from bench.run.identity import DIGEST_LENGTH, OWN_PACKAGES, is_local
+from bench.core.files import short_digest
+from bench.run.identity import OWN_PACKAGES, is_local
 
 TRITON_OPTIONS = (
     "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata",
@@ -37,12 +38,16 @@ class Pickled:
     modules: list[str]  # the local modules that it names, and whose code it therefore lacks
 
 
+def dumps(value: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def pickled(value: object) -> Pickled:
-    content, canonical = io.BytesIO(), io.BytesIO()
-    _Pickler(content).dump(value)
+    content, canonical = dumps(value), io.BytesIO()
     (digester := _Digester(canonical)).dump(value)
-    digest = hashlib.sha256(canonical.getvalue()).hexdigest()[:DIGEST_LENGTH]
-    return Pickled(content.getvalue(), digest, sorted(filter(_is_users, digester.modules)))
+    digest = short_digest(canonical.getvalue())
+    return Pickled(content, digest, sorted(filter(_is_users, digester.modules)))
 
 
 @contextmanager

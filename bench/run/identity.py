@@ -12,7 +12,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-DIGEST_LENGTH = 10
+from bench.core.files import short_digest
+
 OWN_PACKAGES = ("bench", "rlsweep")
 # Even in a source build, their versions stand for them: what they import varies with their caches.
 FRAMEWORKS = ("torch", "triton", "jax")
@@ -48,7 +49,7 @@ def with_imports(fixed: Sources, imported: Mapping[str, str]) -> Sources:
 
 
 def code_of(sources: Sources) -> str:
-    return _digest(" ".join(sorted(sources.values())).encode())
+    return short_digest(" ".join(sorted(sources.values())).encode())
 
 
 def changed_sources(sources: Sources) -> list[str]:
@@ -68,7 +69,7 @@ def digest_of(place: Path) -> str:
     for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
         with suppress(OSError):
             content += hashlib.sha256(file.read_bytes()).digest()
-    return _digest(content)
+    return short_digest(content)
 
 
 @cache
@@ -98,7 +99,3 @@ def _installed_places(top_module: str) -> list[Path]:
     spec = None if top_module in FRAMEWORKS else find_spec(top_module)
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(p).resolve() for p in places if p and not is_local(top_module, p)]
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:DIGEST_LENGTH]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from bench.core.point import Point
@@ -22,7 +23,7 @@ class Backlog:
     def runs(self) -> int:
         return sum(len(task.runs()) for task in self.tasks)
 
-    @property
+    @cached_property
     def estimate_s(self) -> float | None:
         """The time on one device, or None where a search's length cannot be told."""
         if any(task.point.find_max for task in self.tasks):

@@ -4,16 +4,10 @@ from statistics import NormalDist
 
 import numpy as np
 
-from bench.core.errors import InputError
 from bench.workloads.sequence_packing.lengths import draw_lengths
 from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
 
 FIXED, LONG_TAIL = "fixed", "long_tail"
-# The reader's messages name the packing workload's settings.
-OWN_WORDS = {
-    "workload.response_limit": "workload.new_tokens",
-    "high_variance or random": f"{FIXED} or {LONG_TAIL}",
-}
 
 
 def long_tail(rows: int, median: float, sigma: float, limit: int, seed: int) -> list[int]:
@@ -26,13 +20,7 @@ def long_tail(rows: int, median: float, sigma: float, limit: int, seed: int) -> 
 
 def read_file(name: str, column: str | None, limit: int) -> LengthsFile:
     """Its prompts' lengths are ignored, since a group shares one prompt."""
-    try:
-        return read_lengths(name, column, "none", limit, limit)
-    except InputError as error:
-        message = str(error)
-        for theirs, own in OWN_WORDS.items():
-            message = message.replace(theirs, own)
-        raise InputError(message) from None
+    return read_lengths(name, column, "none", limit, limit, "new_tokens", f"{FIXED} or {LONG_TAIL}")
 
 
 def from_file(file: LengthsFile, rows: int, limit: int, seed: int) -> list[int]:

@@ -1,6 +1,5 @@
 """Prompts from text: a chat message, wikitext-2, or a user's file."""
 
-import hashlib
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.core.errors import InputError, describe
+from bench.core.files import short_digest
 from bench.core.model import ModelConfig
 from bench.workloads.decoding.source import weights_source
 
@@ -118,7 +118,7 @@ def _read_file(name: str) -> _File:
 @lru_cache(maxsize=2)
 def _read_version(file: Path, stamp: object) -> _File:
     text = file.read_text(encoding="utf-8-sig")
-    return _File(text, hashlib.sha256(text.encode()).hexdigest()[:10])
+    return _File(text, short_digest(text.encode()))
 
 
 def _read_wikitext(dataset: str) -> str:

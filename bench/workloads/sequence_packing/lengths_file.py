@@ -1,6 +1,5 @@
 """A user's completion lengths, and perhaps their prompts' lengths, from a file."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.core.errors import InputError, describe, suggest
+from bench.core.files import short_digest
 from bench.workloads.sequence_packing.table import BadLine, Table, is_numeric, parse_table
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -33,19 +33,26 @@ class LengthsFile:
 
 
 def read_lengths(
-    name: str, column: str | None, prompt_column: str | None, limit: int, prompt_limit: int
+    name: str,
+    column: str | None,
+    prompt_column: str | None,
+    limit: int,
+    prompt_limit: int,
+    limit_key: str = "response_limit",
+    distributions: str = "high_variance or random",
 ) -> LengthsFile:
+    """Errors name the workload's own `limit_key`, and its `distributions` as the other choice."""
     try:
         file = Path(name).expanduser()
         if not file.is_file():
-            raise InputError(f"workload.lengths={name}: is no file, nor high_variance or random")
+            raise InputError(f"workload.lengths={name}: is no file, nor {distributions}")
         status = file.stat()
         if status.st_size > MAX_FILE_BYTES:
             raise InputError(
                 f"{name}: is over {MAX_FILE_BYTES // 2**20} MiB; keep only the lengths"
             )
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
-        return _read(file, stamp, column, prompt_column, limit, prompt_limit)
+        return _read(file, stamp, column, prompt_column, limit, prompt_limit, limit_key)
     except BadLine as error:
         raise InputError(f"{name}{f':{error.line}' * bool(error.line)}: {error}") from None
     except UnicodeDecodeError:
@@ -62,18 +69,19 @@ def _read(
     prompt_column: str | None,
     limit: int,
     prompt_limit: int,
+    limit_key: str,
 ) -> LengthsFile:
     table = parse_table(file.read_text(encoding="utf-8-sig"))
     if not table.rows:
         raise BadLine(0, "holds no lengths")
     _require_plain_rows(table)
     own, of_prompts = _choose_columns(table, column, prompt_column)
-    completions = _values(table, own, limit, "response_limit")
+    completions = _values(table, own, limit, limit_key)
     prompts = (
         None if of_prompts is None else _values(table, of_prompts, prompt_limit, "prompt_limit")
     )
     content = completions.tobytes() + (b"" if prompts is None else b"|" + prompts.tobytes())
-    return LengthsFile(completions, prompts, hashlib.sha256(content).hexdigest()[:10])
+    return LengthsFile(completions, prompts, short_digest(content))
 
 
 def _require_plain_rows(table: Table) -> None:
