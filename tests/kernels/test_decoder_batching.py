@@ -181,7 +181,7 @@ def test_hundreds_of_rows_in_bf16_pass_through_every_batch_size(work, has_lora):
     batch, decoder = grouped([*range(600, 300, -10)], 8, "cuda"), GraphDecoder(model)
     limits = [2 + 150 // (1 + row // 3) + row % 8 * 4 for row in range(240)]
     out = decoder.generate(*batch, max_new_tokens=limits, **SAMPLED)
-    assert {shape.slots for shape in work.shapes} >= {256, 128, 4}
+    assert {shape.slots for shape in work.shapes} >= {256, 192, 128, 64, 32, 4}
     assert {shape.tiles > 0 for shape in work.shapes} == {False, True}
     for _ in range(3):
         decoder.release()

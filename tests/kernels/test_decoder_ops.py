@@ -63,6 +63,7 @@ def projection(noise, widths, inputs, biased=False, rank=0):
         (17, [130, 24, 64], True, 80),
         (3, [64, 8, 8], False, 16),
         (65, [8, 8, 8], True, 48),
+        (200, [70], False, 16),
     ],
 )
 def test_project(noise, rows, widths, biased, rank):
@@ -73,7 +74,7 @@ def test_project(noise, rows, widths, biased, rank):
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu_pytorch_tanh"])
-@pytest.mark.parametrize(("rows", "biased", "rank"), [(5, False, 0), (5, True, 0), (130, True, 32)])
+@pytest.mark.parametrize(("rows", "biased", "rank"), [(5, False, 0), (5, True, 0), (200, True, 32)])
 def test_expand(noise, activation, rows, biased, rank):
     widths = [100] * (1 if activation == "relu" else 2)
     x, up = noise(rows, 300) / 2, projection(noise, widths, 300, biased, rank)
@@ -85,13 +86,13 @@ def test_expand(noise, activation, rows, biased, rank):
 def test_the_head_is_not_activated(noise, rows):
     arguments = (noise(rows, 300), projection(noise, [100], 300))
     expected = torch_ops.linear(*in_fp32(*arguments))
-    assert_near(triton_ops.linear(*arguments), expected, arguments[0].dtype)
+    assert_near(triton_ops.head(*arguments), expected, arguments[0].dtype)
 
 
 @pytest.mark.parametrize("rows", [3, 130])
 def test_an_fp32_head_is_not_rounded_to_16_bits(noise, rows):
     x, head = noise(rows, 300), Linear(torch.randn(100, 300, device=DEVICE) / 17, None)
-    assert_near(triton_ops.linear(x, Projection((head,))), x.float() @ head.weight.T, torch.float32)
+    assert_near(triton_ops.head(x, Projection((head,))), x.float() @ head.weight.T, torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlsweep.kernels.decode import torch_ops
-from rlsweep.kernels.decode.batch import upload
 from rlsweep.kernels.decode.cache import Cache
 from rlsweep.kernels.decode.completions import Completions
 from rlsweep.kernels.decode.copies import Copies
 from rlsweep.kernels.decode.forward import Forward, select_ops
+from rlsweep.kernels.decode.kept_logits import KeptLogits
 from rlsweep.kernels.decode.models import read_weights
 from rlsweep.kernels.decode.padding import read_integers, read_prompts
 from rlsweep.kernels.decode.runner import Runner
 from rlsweep.kernels.decode.sampling import Sampling
-from rlsweep.kernels.decode.scheduler import Prompt, Row, Scheduler
+from rlsweep.kernels.decode.scheduler import Prompt, Scheduler
 from rlsweep.kernels.decode.weights import Weights, fingerprint
 
 ROUND_STEPS = 4  # between two looks at which rows have ended
@@ -87,7 +87,7 @@ class GraphDecoder:
         weights = read_weights(self._model)
         prompts = read_prompts(input_ids, attention_mask, len(weights.embedding))
         limits = _read_limits(max_new_tokens, prompts, weights.max_positions)
-        kept = _KeptLogits(return_logits, len(prompts))
+        kept = KeptLogits(return_logits, len(prompts))
         eos, pad = self._special_tokens(eos_token_id, pad_token_id)
         if seed is None and sampling.temperature:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -206,33 +206,6 @@ def _share(prompts: Sequence[NDArray[np.int64]]) -> list[Prompt]:
     """The same object for rows whose prompts are equal."""
     seen: dict[bytes, Prompt] = {}
     return [seen.setdefault(ids[:-1].tobytes(), Prompt(len(ids) - 1)) for ids in prompts]
-
-
-class _KeptLogits:
-    def __init__(self, wanted: bool | Integers | None, rows: int) -> None:
-        if wanted is None or isinstance(wanted, bool | int | np.bool_):
-            wanted = range(rows if wanted else 0)
-        self._rows: list[int] = read_integers(wanted, "return_logits").ravel().tolist()
-        if not all(0 <= row < rows for row in self._rows):
-            raise ValueError(f"return_logits: rows must be from 0 to {rows - 1}")
-        self._steps: dict[int, list[Tensor]] = {row: [] for row in self._rows}
-
-    def add(self, logits: Tensor, running: Sequence[Row]) -> None:
-        if not self._rows:
-            return
-        if slots := [slot for slot, row in enumerate(running) if row.index in self._steps]:
-            chosen = logits[upload(slots, logits.device)].cpu()
-            for slot, values in zip(slots, chosen, strict=True):
-                self._steps[running[slot].index].append(values)
-
-    def gather(self, lengths: Sequence[int]) -> Tensor | None:
-        if not self._rows:
-            return None
-        like = self._steps[self._rows[0]][0]
-        logits = like.new_zeros(len(self._rows), max(lengths), len(like))
-        for place, row in zip(logits, self._rows, strict=True):
-            torch.stack(self._steps[row][: lengths[row]], out=place[: lengths[row]])
-        return logits
 
 
 def _read_limits(

@@ -49,7 +49,7 @@ class Forward:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.ops.linear(hidden, self.weights.head)
+        logits: Tensor = self.ops.head(hidden, self.weights.head)
         cap = self.weights.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -58,6 +58,10 @@ def linear(x: Tensor, projection: Projection) -> Tensor:
     return out
 
 
+def head(x: Tensor, projection: Projection) -> Tensor:
+    return linear(x, projection)
+
+
 def add_norm(
     residual: Tensor, parts: Tensor | None, norm: Norm, parts_norm: Norm | None, dtype: torch.dtype
 ) -> Tensor:

@@ -26,6 +26,7 @@ from rlsweep.kernels.decode.triton_heads import (
 )
 from rlsweep.kernels.decode.triton_parts import count_parts, sum_parts
 from rlsweep.kernels.decode.weights import Attention, Projection
+from rlsweep.kernels.processors import processors
 from rlsweep.kernels.triton_overlap import (
     admit_next_kernel,
     await_earlier_kernels,
@@ -50,13 +51,13 @@ LOWEST = tl.constexpr(-1e30)  # a score below all others; unlike -inf, it can be
 
 class RowTiling(NamedTuple):
     stage_bytes: int
-    stages: int
     warps: int
     each: int  # programs for a processor, where the keys are split
 
 
-SMALL_CACHE_TILING = RowTiling(STAGE_BYTES // 2, 3, 4, 1)
-LARGE_CACHE_TILING = RowTiling(STAGE_BYTES, 3, 4, 2)
+SMALL_CACHE_TILING = RowTiling(STAGE_BYTES // 2, 4, 1)
+SHORT_SCAN_TILING = RowTiling(STAGE_BYTES // 2, 2, 2)  # beside tiles, or with split keys
+LONG_SCAN_TILING = RowTiling(STAGE_BYTES, 4, 2)
 
 
 def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -68,10 +69,12 @@ def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
 def attend(parts: Tensor, attention: Attention, batch: Batch, following: Projection) -> Tensor:
     rows, device, is_small = parts.shape[1], parts.device, batch.is_small
     heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
-    tiling = SMALL_CACHE_TILING if is_small else LARGE_CACHE_TILING
+    tiles = len(batch.tiles)
+    is_short = tiles > 0 or rows * kv_heads <= processors(device)
+    tiling = SMALL_CACHE_TILING if is_small else SHORT_SCAN_TILING if is_short else LONG_SCAN_TILING
     splits = count_parts(rows * kv_heads, MAX_ROW_SPLITS, device, tiling.each)
     prompt_splits = 0
-    if tiles := len(batch.tiles):
+    if tiles:
         most = min(MAX_PROMPT_SPLITS, batch.longest_prompt // SPLIT_PROMPT_KEYS)
         prompt_splits = count_parts(tiles * kv_heads, most, device)
     out = parts.new_empty(rows, heads * head_dim, dtype=batch.cache.dtype)
@@ -89,7 +92,7 @@ def attend(parts: Tensor, attention: Attention, batch: Batch, following: Project
         PREFETCHED=PREFETCH_KEYS * is_small,
         BLOCK_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
         BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes),
-        num_stages=tiling.stages, num_warps=tiling.warps, **overlap_options(device),
+        num_stages=STAGES, num_warps=tiling.warps, **overlap_options(device),
     )  # fmt: skip
     if splits > 1:
         up, gate = (*(linear.weight for linear in following.linears), None)[:2]

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlsweep.kernels.decode.triton_tiling import COLUMNS, Tiling, tile_parts, tile_whole
+from rlsweep.kernels.decode import torch_ops
+from rlsweep.kernels.decode.triton_tiling import COLUMNS, FEW_ROWS, Tiling, tile_parts, tile_whole
 from rlsweep.kernels.decode.weights import Linear, Projection
 from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
 
@@ -44,6 +45,13 @@ def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
 
 def linear(x: Tensor, projection: Projection) -> Tensor:
     return expand(x, projection, None)
+
+
+def head(x: Tensor, projection: Projection) -> Tensor:
+    """It runs outside the graphs, and for many rows of one type cuBLAS is faster."""
+    if len(x) > FEW_ROWS and x.dtype == projection.linears[0].weight.dtype:
+        return torch_ops.head(x, projection)
+    return linear(x, projection)
 
 
 def _in_parts(x: Tensor, projection: Projection, prefetched: int) -> Tensor:
