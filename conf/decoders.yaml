@@ -40,10 +40,16 @@ workload:
     graph:
       _target_: bench.workloads.decoding.implementations.graph.Graph
       requires: [transformers>=5]
-    # A serving engine reserves a pool of memory, so it runs only where it is named.
+    # The engines reserve a pool of memory and take long to start, so they run only where named.
+    vllm:
+      _target_: bench.workloads.decoding.implementations.vllm_engine.Vllm
+      pool_gib: null    # null holds every row at its limit, as far as there is room
+      requires: [transformers>=5, vllm>=0.26]
+      device: gpu
+      enabled: false
     hf_continuous:
       _target_: bench.workloads.decoding.implementations.hf_continuous.ContinuousBatching
       attention: null   # null is flash_attention_2 on a GPU in 16 bits, and else sdpa
-      pool_gib: null    # null holds every row at its limit, as far as there is room
+      pool_gib: null
       requires: [transformers>=5.12]
       enabled: false

@@ -69,18 +69,20 @@ def test_case(name, case):
 
 
 @pytest.mark.parametrize("case", ["qwen3", "ragged", "uneven", "one_token"])
-@pytest.mark.parametrize("name", ["hf_continuous"])
+@pytest.mark.parametrize("name", ["hf_continuous", pytest.param("vllm", marks=pytest.mark.gpu)])
 def test_an_engine_passes_on_its_logprobs(name, case):
+    if name == "vllm":
+        pytest.importorskip("vllm")
     (planned,) = plan_points([*CASES[case], *WIDER, "dtype=bf16", f"only={name}"], multirun=False)
     engine, threads = instantiate(planned.entries[0].config), threading.active_count()
     try:
         assert verdict(DecodingProblem(planned.point, DEVICE), engine) is None
     finally:
         engine.close()
-    assert threading.active_count() == threads
+    assert name == "vllm" or threading.active_count() == threads
 
 
-@pytest.mark.parametrize("name", ["hf_continuous"])
+@pytest.mark.parametrize("name", ["hf_continuous", "vllm"])
 def test_an_engine_whose_logprobs_follow_the_filters_says_so(name):
     (planned,) = plan_points([*CASES["sampled"], f"only={name}"], multirun=False)
     with pytest.raises(Unavailable, match="top-k"):
@@ -136,10 +138,11 @@ def test_a_rollout_has_every_row_and_metric(launch):
 
 
 def test_uneven_groups_beside_the_engines(launch):
-    chosen = only("graph", "hf_continuous")
+    chosen = only("graph", "vllm", "hf_continuous")
     run = launch(*CASES["uneven"], chosen, "workload.score_rows=0", "measure.samples=2")
-    assert [row["status"] for row in run.rows] == ["ok", "ok"]
-    assert "score_ms" not in run["graph"]
+    statuses = [run[name]["status"] for name in ("graph", "vllm", "hf_continuous")]
+    assert statuses == ["ok", "unavailable", "ok"]
+    assert "pip install" in run["vllm"]["reason"] and "score_ms" not in run["graph"]
     engine = run["hf_continuous"]
     assert 0 < engine["reserved_pool_gib"] <= engine["extra_memory_gib"]
     assert engine["tokens_per_s"] == pytest.approx(32 / engine["median_ms"] * 1e3)

@@ -1,4 +1,4 @@
-"""What a serving engine's entry needs: lists of ids in and out, and the size of its pool."""
+"""What the serving engines' entries share. They take lists of ids, and give no logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +34,10 @@ def block_bytes(model: Any, block_tokens: int) -> int:
     )
 
 
-def pool_blocks(model: Any, request: Request, block_tokens: int, pool_gib: float | None) -> int:
-    """Enough that no row ever waits, as far as a GPU has room."""
+def pool_blocks(
+    model: Any, request: Request, block_tokens: int, pool_gib: float | None, taken_bytes: int = 0
+) -> int:
+    """Enough that no row ever waits, as far as a GPU has room once `taken_bytes` are gone."""
     size = block_bytes(model, block_tokens)
     if pool_gib is not None:
         return max(1, int(pool_gib * 2**30 / size))
@@ -44,5 +46,5 @@ def pool_blocks(model: Any, request: Request, block_tokens: int, pool_gib: float
     if model.device.type != "cuda":
         return wanted
     torch.cuda.empty_cache()
-    room = FREE_MEMORY_SHARE * torch.cuda.mem_get_info()[0]
+    room = FREE_MEMORY_SHARE * (torch.cuda.mem_get_info()[0] - taken_bytes)
     return min(wanted, max(2 * row_blocks, int(room / size)))
