@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from rlsweep.kernels.dependent_launch import IS_ALLOWED
+
 
 @cache
 def can_overlap(device: torch.device) -> bool:
@@ -16,7 +18,8 @@ def can_overlap(device: torch.device) -> bool:
 
 def overlap_options(device: torch.device) -> dict[str, bool]:
     """For the launch of a kernel whose last parameter is `OVERLAP`."""
-    return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}
+    is_on = can_overlap(device) and IS_ALLOWED.get()
+    return {"OVERLAP": True, "launch_pdl": True} if is_on else {"OVERLAP": False}
 
 
 @triton.jit

@@ -207,3 +207,19 @@ def test_nan_raises_and_spoils_no_later_call(decoder_device, name, spoiled, temp
         )
     weight[0, 0] = kept
     assert_greedy(decoder, model, *left_padded([3], decoder_device), steps=2)
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_dependent_launch_can_be_turned_off_for_one_decoder(is_allowed, monkeypatch):
+    overlap = pytest.importorskip("rlsweep.kernels.triton_overlap")
+    monkeypatch.setattr(overlap, "can_overlap", lambda device: True)
+    decoder, seen = GraphDecoder(make_model(), dependent_launch=is_allowed), []
+
+    def look(*arguments):
+        seen.append("launch_pdl" in overlap.overlap_options("gpu"))
+
+    monkeypatch.setattr("rlsweep.kernels.decode.runner.Runner.warm_up", look)
+    decoder.prepare(1, 4)
+    decoder.generate(*left_padded([2]), max_new_tokens=1, on_first_token=look)
+    look()
+    assert seen == [is_allowed, is_allowed, True]

@@ -187,4 +187,7 @@ def test_hundreds_of_rows_in_bf16_pass_through_every_batch_size(work, has_lora):
         decoder.release()
         again = decoder.generate(*batch, max_new_tokens=limits, **SAMPLED)
         assert_close(again, out, atol=0, rtol=0)
+    serial = GraphDecoder(model, dependent_launch=False)
+    in_series = serial.generate(*batch, max_new_tokens=limits, **SAMPLED)
     assert_logprobs(out, model.float(), batch, atol=0.3)
+    assert_logprobs(in_series, model, batch, atol=0.3)

@@ -22,6 +22,7 @@ from rlsweep.kernels.decode.runner import Runner
 from rlsweep.kernels.decode.sampling import Sampling
 from rlsweep.kernels.decode.scheduler import Prompt, Scheduler
 from rlsweep.kernels.decode.weights import Weights, fingerprint
+from rlsweep.kernels.dependent_launch import allow_dependent_launch
 
 ROUND_STEPS = 4  # between two looks at which rows have ended
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -44,17 +45,26 @@ class GraphDecoder:
     It runs Qwen2, Qwen3, Llama, Mistral, Gemma 3's text model and OPT, and raises UnsupportedModel
     for others. `cache_gib` bounds the cache; the default is most of the free memory. `dtype` is
     that of the GEMMs and the cache; the default is the layers' own, or autocast's if they are fp32.
+    `dependent_launch=False` runs the kernels one after another, as GPUs before Hopper always do.
     """
 
     def __init__(
-        self, model: Any, *, cache_gib: float | None = None, dtype: torch.dtype | None = None
+        self,
+        model: Any,
+        *,
+        cache_gib: float | None = None,
+        dtype: torch.dtype | None = None,
+        dependent_launch: bool = True,
     ) -> None:
         if cache_gib is not None and not 0 < cache_gib < math.inf:
             raise ValueError(f"cache_gib={cache_gib}: must be above 0, or None")
         if dtype is not None and dtype not in DTYPES:
             raise ValueError(f"dtype={dtype}: must be one of {', '.join(map(str, DTYPES))}")
+        if dependent_launch not in (True, False):
+            raise ValueError(f"dependent_launch={dependent_launch!r}: must be True or False")
         read_weights(model)
         self._model, self._cache_gib, self._dtype = model, cache_gib, dtype
+        self._dependent_launch = dependent_launch
         self._copies = Copies()
         self._runner: Runner | None = None
         self._fingerprint: Any = None
@@ -94,7 +104,7 @@ class GraphDecoder:
         seed = int(seed or 0) if sampling.temperature else None
 
         dtype = self._compute_dtype(weights)
-        with _plain_inference(weights.device):
+        with _plain_inference(weights.device), allow_dependent_launch(self._dependent_launch):
             completions = Completions(prompts, limits, eos, seed, weights.device)
             forward, runner = self._ready(weights, dtype, *completions.history.shape)
             scheduler = Scheduler(_share(prompts), max(limits), runner.max_slots, runner.cache)
@@ -137,7 +147,7 @@ class GraphDecoder:
         )  # fmt: skip
         weights = read_weights(self._model)
         dtype = self._compute_dtype(weights)
-        with _plain_inference(weights.device):
+        with _plain_inference(weights.device), allow_dependent_launch(self._dependent_launch):
             forward, runner = self._ready(weights, dtype, int(rows), int(max_length))
             runner.warm_up(forward, int(rows), int(max_length))
 

@@ -10,9 +10,12 @@ from rlsweep import GraphDecoder, UnsupportedModel
 
 
 class Graph:
+    def __init__(self, **options: Any) -> None:
+        self._options = options  # GraphDecoder's keywords
+
     def setup(self, model: Any, request: Request) -> None:
         try:
-            self._decoder = GraphDecoder(model)
+            self._decoder = GraphDecoder(model, **self._options)
         except UnsupportedModel as error:
             raise Unavailable(str(error)) from None
         length = request.prompt_tokens + request.new_tokens
