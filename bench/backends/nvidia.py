@@ -8,11 +8,11 @@ from uuid import UUID
 import pynvml
 
 THROTTLE_REASONS = (
-    pynvml.nvmlClocksThrottleReasonSwPowerCap
-    | pynvml.nvmlClocksThrottleReasonHwSlowdown
-    | pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
-    | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
-    | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+    pynvml.nvmlClocksEventReasonSwPowerCap
+    | pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
 )
 POLL_INTERVAL_S = 0.1
 
@@ -46,6 +46,19 @@ def uuid_of(ordinal: int) -> str:
     return f"GPU-{UUID(bytes=uuid.raw)}"
 
 
+def memory_sizes() -> list[int]:
+    """Returns the bytes of each GPU that this process can see. Needs `start_cuda`."""
+    driver, count, device, size = cuda_driver(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    assert driver
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    sizes = []
+    for ordinal in range(count.value):
+        driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+        sizes.append(size.value)
+    return sizes
+
+
 def driver_version() -> str:
     try:
         pynvml.nvmlInit()
@@ -66,7 +79,7 @@ class NvmlMonitor:
             return
         try:
             for handle in map(pynvml.nvmlDeviceGetHandleByUUID, self._uuids):
-                if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLE_REASONS:
+                if pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle) & THROTTLE_REASONS:
                     self._flags.add("throttled")
                 # Counted, because in a container NVML's process ids are not ours.
                 if len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) > self._own_processes:

@@ -59,6 +59,26 @@ def test_without_nvml_the_gpu_is_only_unmonitored(monkeypatch):
     assert energy.energy_meter("GPU-a") is None
 
 
+@pytest.mark.parametrize(("reasons", "flags"), [(0x1, set()), (0x4, {"throttled"})])
+def test_a_power_cap_is_throttling_and_idling_is_not(reasons, flags, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda handle: reasons)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: [])
+    (monitor := nvidia.NvmlMonitor("GPU-a")).poll()
+    assert monitor.flags() == flags
+
+
+@pytest.mark.gpu
+def test_the_driver_and_nvml_answer_as_pytorch_does():
+    pynvml.nvmlInit()
+    assert nvidia.start_cuda()
+    properties = torch.cuda.get_device_properties(0)
+    assert nvidia.memory_sizes()[0] == properties.total_memory
+    assert nvidia.uuid_of(0) == f"GPU-{properties.uuid}"
+    (monitor := nvidia.NvmlMonitor(nvidia.uuid_of(0))).poll()
+    assert "unmonitored" not in monitor.flags()
+
+
 def test_a_mig_slice_is_not_taken_for_its_board(monkeypatch):
     def giving(byte):
         return lambda uuid, device: setattr(uuid, "raw", bytes([byte] * 16))

@@ -4,12 +4,16 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import pytest
 
 from bench.backends import jax as jax_backend
+from bench.backends import nvidia
 from bench.backends.jax import memory
+from bench.backends.jax import mesh as meshes
 from bench.backends.jax.compiler import CompileClock
+from bench.core.hardware import HardwareConfig
 from bench.core.result import Outcome, Status
 from bench.run.messages import DeviceQuery
 from bench.run.plan import plan_points
@@ -116,13 +120,71 @@ def test_compilations_that_nest_or_overlap_count_once():
 
 
 @pytest.mark.parametrize(
-    ("peak", "expected", "flags"), [(900, 900, []), (500, 500, ["peak_is_bound"])]
+    ("platform", "in_use", "reserved", "expected", "flags"),
+    [
+        ("gpu", 900, 4000, 900, []),
+        ("gpu", 500, 4000, 500, ["peak_is_bound"]),
+        ("tpu", 900, 4000, 4900, []),
+        ("tpu", 900, 50, 950, ["peak_is_bound"]),
+        ("tpu", 500, 4000, 4500, ["peak_is_bound"]),
+    ],
 )
-def test_an_accelerators_peak_is_flagged_unless_the_implementation_raised_it(peak, expected, flags):
-    stats = {"bytes_in_use": 100, "peak_bytes_in_use": 500}
-    meter = memory.AllocatorMeter([SimpleNamespace(memory_stats=lambda: stats)])
-    stats["peak_bytes_in_use"] = peak
+def test_an_accelerators_peak_is_flagged_unless_the_implementation_raised_it(
+    platform, in_use, reserved, expected, flags
+):
+    stats = [
+        {"bytes_in_use": 100, "peak_bytes_in_use": 500, "peak_bytes_reserved": 50} for _ in range(2)
+    ]
+    devices = [SimpleNamespace(platform=platform, memory_stats=own.copy) for own in stats]
+    meter = memory.AllocatorMeter(devices)
+    stats[1] |= {"peak_bytes_in_use": in_use, "peak_bytes_reserved": reserved}
     meter.finish()
     outcome = Outcome("one", {}, "", {})
     outcome.record_memory(meter, 100, 0)
     assert (outcome.peak_memory_bytes, outcome.flags) == (expected, flags)
+
+
+@pytest.mark.parametrize("shape", [[8, 2], [2, 8], [4, 4], [16, 1]])
+def test_any_mesh_of_sixteen_fits_a_v5e_16(shape, monkeypatch):
+    chips = [
+        SimpleNamespace(
+            platform="tpu", device_kind="TPU v5 lite", coords=(x, y, 0), core_on_chip=0,
+            process_index=x // 2 + y // 2 * 2,
+        )
+        for x in range(4)
+        for y in range(4)
+    ]  # fmt: skip
+    monkeypatch.setattr(meshes, "_start", lambda hardware: chips)
+    monkeypatch.setattr(meshes, "Mesh", lambda devices, axes: devices)
+    monkeypatch.setattr("jax.distributed.is_initialized", lambda: True)
+    laid_out = meshes.make_mesh(HardwareConfig("tpu_mesh", "tpu", mesh=shape, nnodes=4))
+    assert (list(laid_out.shape), len({chip.coords for chip in laid_out.flat})) == (shape, 16)
+
+
+@pytest.mark.parametrize(
+    ("sizes_gib", "settings", "share"),
+    [
+        ([24, 24], {}, "0.95"),
+        ([24], {"mesh": [-1, 1]}, "0.95"),
+        ([24, 24], {"mesh": [-1, 1]}, "0.83"),
+        ([24], {"mesh": [2, 1], "nnodes": 2}, "0.83"),
+        ([80] * 8, {"mesh": [8, 1]}, "0.95"),
+        ([8, 8], {"mesh": [2, 1]}, "0.75"),
+    ],
+)
+def test_several_gpus_leave_room_for_nccl(sizes_gib, settings, share, monkeypatch):
+    def answer(pointer, value):
+        pointer._obj.value = value
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=lambda count: answer(count, len(sizes_gib)),
+        cuDeviceGet=answer,
+        cuDeviceTotalMem_v2=lambda size, device: answer(size, sizes_gib[device.value] * 2**30),
+    )
+    monkeypatch.setattr(nvidia, "cuda_driver", lambda: driver)
+    monkeypatch.setattr(meshes, "jax", MagicMock())
+    for given, expected in [({}, share), ({"XLA_CLIENT_MEM_FRACTION": ".5"}, ".5")]:
+        with patch.dict(os.environ, given, clear=True):
+            meshes._start(HardwareConfig("any", "gpu", **settings))
+            assert os.environ["XLA_CLIENT_MEM_FRACTION"] == expected

@@ -64,6 +64,23 @@ def test_the_sweep_outlives_its_idle_processes(desk, victim):
     assert desk.ran() == [(0, "fragile", "crashed"), (1, "fragile", "ok")]
 
 
+def test_workers_keep_the_variables_that_their_frameworks_import_sets(desk):
+    """As `import jax` adds to LIBTPU_INIT_ARGS, and sets TPU_SKIP_MDS_QUERY."""
+    (desk.folder / "framework.py").write_text(
+        "import os\n"
+        "os.environ.update(FLAGS=os.environ['FLAGS'] + ' added', SKIP='1', BY_JOB='imported')\n"
+        "def double(value, point):\n"
+        "    print('seen', *map(os.environ.get, ['FLAGS', 'SKIP', 'BY_JOB']))\n"
+        "    return 2 * value\n"
+    )
+    with (desk.folder / "toy/toy_backend.py").open("a") as backend:
+        backend.write("PRELOAD = ['framework']\n")
+    entry = "+workload.implementations.own={_target_:framework.double,_partial_:true}"
+    desk.run(entry, "only=own", "+hydra.job.env_set.BY_JOB=${hydra.job.num}", FLAGS="given")
+    (log,) = desk.folder.rglob("worker.log")
+    assert set(log.read_text().splitlines()) == {"seen given added 1 0"}
+
+
 def test_hydra_callbacks_hear_of_every_point(desk):
     (desk.folder / "own.py").write_text(
         "class Notes:\n"

@@ -11,6 +11,9 @@ from typing import Any
 import jax
 import psutil
 
+# A TPU counts only arrays as in use, and reserves a program's temporaries beside them.
+PEAKS = {"gpu": ["peak_bytes_in_use"], "tpu": ["peak_bytes_in_use", "peak_bytes_reserved"]}
+
 
 def bytes_per_device(arrays: Any) -> int:
     """Of any tree of arrays, or of their shapes with shardings."""
@@ -35,13 +38,13 @@ class AllocatorMeter:
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self._devices = devices
-        self._before_bytes, self._earlier_peak = self.in_use(), self._read("peak_bytes_in_use")
+        self._before_bytes, self._earlier_peaks = self.in_use(), self._peaks()
         self.peak_bytes, self.is_upper_bound = 0, False
         self.held_bytes: dict[str, int] = {}
 
     def in_use(self) -> int:
         wait_for_devices()
-        return self._read("bytes_in_use")
+        return max(int(device.memory_stats()["bytes_in_use"]) for device in self._devices)
 
     def note(self, name: str) -> None:
         self.held_bytes[name] = max(0, self.in_use() - self._before_bytes)
@@ -50,11 +53,18 @@ class AllocatorMeter:
         """JAX has no way to."""
 
     def finish(self) -> None:
-        peak = self._read("peak_bytes_in_use")
-        self.peak_bytes, self.is_upper_bound = peak - self._before_bytes, peak == self._earlier_peak
+        peaks, earlier = max(
+            zip(self._peaks(), self._earlier_peaks, strict=True), key=lambda pair: sum(pair[0])
+        )
+        self.peak_bytes = sum(peaks) - self._before_bytes
+        self.is_upper_bound = any(0 < now == then for now, then in zip(peaks, earlier, strict=True))
 
-    def _read(self, name: str) -> int:
-        return max(int(device.memory_stats()[name]) for device in self._devices)
+    def _peaks(self) -> list[list[int]]:
+        """Returns each device's peaks, which add up."""
+        return [
+            [int(device.memory_stats().get(name, 0)) for name in PEAKS[device.platform]]
+            for device in self._devices
+        ]
 
 
 class ResidentMeter:

@@ -8,13 +8,14 @@ import jax
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh
 
-from bench.backends.nvidia import start_cuda
+from bench.backends.nvidia import memory_sizes, start_cuda
 from bench.core.errors import InputError, Unavailable, first_line
 from bench.core.hardware import HardwareConfig
 
 AXES = ("fsdp", "tp")
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}  # loaders stage on the host
-GPU_MEMORY_SHARE = "0.95"  # JAX's 0.75 would make `oom` of what fits
+GPU_MEMORY_SHARE, JAX_MEMORY_SHARE = 0.95, 0.75  # JAX's own would make `oom` of what fits
+NCCL_BYTES = 4 * 2**30  # Its buffers lie outside JAX's share. This is 5% of an H100.
 # Off unless XLA_FLAGS says: on an H100, Tunix's step both runs and compiles faster without.
 TRITON_GEMM = "--xla_gpu_enable_triton_gemm"
 # A full queue blocks one of XLA's threads for each simulated device. With no others left to run
@@ -38,7 +39,8 @@ def make_mesh(hardware: HardwareConfig) -> Mesh:
     hosts = groupby(sorted(_start(hardware), key=_host_of), _host_of)
     devices = [device for _, own in hosts for device in _enough(list(own), count, hardware)]
     shape = (count, 1) if is_apart else hardware.mesh_shape
-    return Mesh(create_device_mesh(shape, devices), AXES)
+    # JAX splits an axis of the torus only where it must, as for [8,2] on the 4 x 4 of a v5e-16.
+    return Mesh(create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
 
 
 def _host_of(device: Any) -> int:
@@ -51,8 +53,8 @@ def _start(hardware: HardwareConfig) -> list[Any]:
         kind = "gpu" if start_cuda() else "cpu"
         if hardware.device == "gpu" != kind:
             raise _absent(hardware, "no CUDA GPU")
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = GPU_MEMORY_SHARE
+    if kind == "gpu" and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{_memory_share(hardware):.2f}")
     if kind == "gpu" and TRITON_GEMM not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {TRITON_GEMM}=false".strip()
     jax.config.update("jax_platforms", PLATFORMS[kind])
@@ -71,6 +73,14 @@ def _start(hardware: HardwareConfig) -> list[Any]:
             ) from None
         print(error)
         raise _absent(hardware, "no TPU (on one, it needs: pip install 'jax[tpu]')") from None
+
+
+def _memory_share(hardware: HardwareConfig) -> float:
+    """It goes by the GPUs in sight, since the mesh may not yet know how many it takes."""
+    sizes = memory_sizes()
+    if hardware.mesh is None or len(sizes) * hardware.nnodes == 1:
+        return GPU_MEMORY_SHARE
+    return max(JAX_MEMORY_SHARE, min(GPU_MEMORY_SHARE, 1 - NCCL_BYTES / min(sizes)))
 
 
 def _enough(devices: list[Any], count: int, hardware: HardwareConfig) -> list[Any]:

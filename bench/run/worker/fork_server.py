@@ -19,7 +19,7 @@ from bench.core.backend import load_backend
 from bench.core.errors import describe
 from bench.run.worker.global_state import Switches
 from bench.run.worker.imports import imported_files, noting_imports
-from bench.run.worker.process import run_detached, set_environment
+from bench.run.worker.process import run_detached, set_environment, with_imports_variables
 
 Ready = Callable[[], None]
 
@@ -36,7 +36,7 @@ def run_fork_server(
     """Answers each target with whether workers can still be forked, then serves requests."""
 
     def serve() -> None:
-        set_environment(environment)
+        set_environment(with_imports_variables(environment))
         with noting_imports():
             for module in load_backend(backend).PRELOAD if backend else ():
                 with suppress(ImportError):  # a worker will say so

@@ -12,11 +12,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+_BEFORE_IMPORTS = dict(os.environ)  # The workers' parent imports this module before a framework.
+
 
 def set_environment(environment: Mapping[str, str]) -> None:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
+
+
+def with_imports_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Adds what this process's imports have set, as JAX sets a TPU's flags; they do not run again.
+
+    A variable that the launcher has changed since then keeps the launcher's value.
+    """
+    return dict(environment) | {
+        name: value
+        for name, value in os.environ.items()
+        if environment.get(name) == _BEFORE_IMPORTS.get(name)
+    }
 
 
 def run_detached(lifeline: int, log: Path, task: Callable[[], None]) -> NoReturn:

@@ -25,6 +25,8 @@ from bench.run.pool.interface import WorkerDied
 from bench.run.pool.slurm.job import Mailbox, SlurmJob
 
 SUBMIT_LOG = "submit.log"
+# From Slurm 22.05 to 23.02, srun does not inherit the job's --cpus-per-task.
+PASS_CPUS_ON = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
 REPLY_POLL_S = 0.5
 QUEUE_POLL_S = (1, 30)  # at first, and at most: the controller is shared
 # How long an ended job may stay silent: it may be requeued, or its reply be slow to show on NFS.
@@ -124,6 +126,7 @@ def _submit(send: Send, job: SlurmJob, overrides: Sequence[Sequence[str]]) -> No
             config = master_config(overrides[0], job.launch_folder)
             settings = config.hydra.launcher
             _yield_to_rivals(settings)
+            settings.setup = [PASS_CPUS_ON, *(settings.setup or ())]
             # Unique, because the launcher tells no one its jobs' ids.
             settings.name = f"{settings.name}_{job.launch_folder.name}_{job.mailbox.folder.name}"
             launcher = make_launcher(config, job)
