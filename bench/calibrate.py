@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.core.command import (
     EXIT_FAILED,
-    EXIT_INTERRUPTED,
+    EXIT_SIGNALLED,
     command_line,
     parse_arguments,
     run_command,
@@ -105,7 +105,7 @@ def _entry(name: str) -> str:
 def _launch(overrides: Sequence[str], folder: Path) -> Report:
     with redirect_stdout(sys.stderr):  # stdout is for the findings
         code = launch(["rlsweep", *overrides, Setting("output_dir", str(folder)).text])
-    if code >= EXIT_INTERRUPTED or (code and not any(folder.glob("*/*"))):
+    if code > EXIT_SIGNALLED or (code and not any(folder.glob("*/*"))):
         raise _Stopped(code)
     return load_report([folder], warn)
 

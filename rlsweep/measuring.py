@@ -63,8 +63,10 @@ def measure(
         dtypes = arguments.dtype_names(dtype)
         settings = {"backward": backward, "in_place": bool(in_place), "graph": graph}
         config = arguments.workload_config(name, baseline, lists, dtypes, **settings)
-        given = {column[0].key: column[0].value for column in map(parse_override, overrides)}
-        parent = require_writable(str(given.get("output_dir", "outputs"))) / "functions"
+        given = {
+            column[0].key: column[0].value_as_text for column in map(parse_override, overrides)
+        }
+        parent = require_writable(given.get("output_dir", "outputs")) / "functions"
         with sending_by_value(caller):
             definition = Definition(inputs, reference, lists, flops, bytes_moved)
             folder = write_bundle(parent, entries, definition, config)

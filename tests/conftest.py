@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -26,6 +27,9 @@ if not HAS_GPU:  # compiling is most of what a tiny model costs
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
+
+LOCKS = TemporaryDirectory()  # or tests that run side by side would warn of each other's launches
+os.environ["RLSWEEP_LOCK_DIR"] = LOCKS.name
 
 # These interpret or compile kernels, run whole models, or start a browser or a simulation.
 SLOW_FILES = re.compile(

@@ -21,6 +21,14 @@ ROOT = Path(__file__).resolve().parents[1]
 TOY = ["--config-dir", "toy", "workload=toy", "measure.samples=2", "measure.warmup=0"]
 FOR_TESTS_ALONE = ("CUDA_VISIBLE_DEVICES", "JAX_NUM_CPU_DEVICES", "PJRT_NPROC")
 FRAGILE = "+workload.implementations.fragile={_target_:toy_kernels.fragile,_partial_:true}"
+JOB_ENDS = """
+from hydra.experimental.callback import Callback
+
+class Ends(Callback):
+    def on_job_end(self, config, job_return):
+        with open("ends", "a") as ends:
+            print(config.seed, job_return.status.name, file=ends)
+"""
 
 
 def doubling(name, **settings):
@@ -58,7 +66,8 @@ class Desk:
     @contextmanager
     def start(self, *arguments, usual=TOY, prepare=lambda: None, **environment):
         def in_child():
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background pytest ignores it
+            for number in (signal.SIGINT, signal.SIGHUP):  # a background pytest may ignore them
+                signal.signal(number, signal.SIG_DFL)
             prepare()
 
         with subprocess.Popen(

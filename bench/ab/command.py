@@ -18,6 +18,7 @@ from bench.core.point import override_key
 from bench.core.result import Status
 from bench.report.gate.formats import FORMATS, Comparison
 from bench.run.output import store
+from bench.run.pool.neighbours import announcing_use
 from bench.sweep.overrides import parse_override
 from bench.sweep.setting import Setting
 
@@ -41,10 +42,13 @@ def main(argv: list[str]) -> int:
         versions = [find_version(side, getattr(arguments, side), scratch) for side in SIDES]
         folder = store.name_launch_folder(store.require_writable(output_dir))
         order = {"id": folder.name, "overrides": overrides, "config_dir": arguments.config_dir}
+        order["asks_devices"] = True
         # One starts after the other, since each measures the device's ceilings.
         sides = [
             stack.enter_context(open_side(v, folder / v.side, scratch, order)) for v in versions
         ]
+        # The sides share a device on purpose, so they are one launch to any other.
+        stack.enter_context(announcing_use(device for side in sides for device in side.devices))
         _say(f"Results: {store.short_path(folder)}")
         try:
             _measure(sides, folder, arguments, deadline_s)
@@ -108,7 +112,7 @@ def _split_overrides(overrides: Sequence[str]) -> tuple[str, list[str]]:
     output_dir, words = "outputs", list(_with_own_sweep_file(overrides))
     for word in words:
         if override_key(word) == "output_dir":
-            output_dir = str(parse_override(word)[0].value)
+            output_dir = parse_override(word)[0].value_as_text
     has_measure = any(override_key(word).partition(".")[0] == "measure" for word in words)
     return output_dir, [*(() if has_measure else DEFAULT_MEASURE), *words, *OWN_SETTINGS]
 
@@ -116,7 +120,7 @@ def _split_overrides(overrides: Sequence[str]) -> tuple[str, list[str]]:
 def _with_own_sweep_file(overrides: Sequence[str]) -> Iterator[str]:
     """Both sides run the sweep file that is here, which an older revision may lack."""
     for word in overrides:
-        path = Path(str(parse_override(word)[0].value))
+        path = Path(parse_override(word)[0].value_as_text)
         is_file = override_key(word) == "sweep" and path.is_file()
         yield Setting("sweep", str(path.absolute())).text if is_file else word
 

@@ -25,6 +25,7 @@ from bench.run.plan.resume import History
 from bench.run.plan.tasks import Task
 from bench.run.pool.interface import Workers
 from bench.run.pool.local import LocalPool, open_slots
+from bench.run.pool.neighbours import devices_of
 from bench.run.pool.ranks.nodes import Nodes
 
 
@@ -52,22 +53,29 @@ def _serve(control: Connection, order: dict[str, Any]) -> None:
         with job_environment(config), open_slots([None], Nodes()) as slots:
             tasks = make_backlog(plan, LocalPool(plan, config).device_info, History()).tasks
             by_key = {" ".join(task.planned.overrides): task for task in tasks}
-            control.send({key: (t.label, [e.name for e in t.entries]) for key, t in by_key.items()})
+            control.send({key: _describe(task, order) for key, task in by_key.items()})
             while True:
                 key, names, pair, turns = control.recv()
                 folder, task = results / f"pair_{pair}", by_key[key]
 
                 def run(
                     task: Task, workers: Workers, progress: Progress, to: Path = folder
-                ) -> None:
-                    run_task(to, provenance, task, workers, progress)
+                ) -> list[str]:
+                    failures = run_task(to, provenance, task, workers, progress)
                     workers.release()
+                    return failures
 
                 about = {**order["about"], "pair": f"{order['id']}/{pair}", "in_turns": bool(turns)}
                 skipped = {entry.name: 1 for entry in task.entries if entry.name not in names}
                 task = replace(task, finished=skipped, placement={"ab": about}, turns=turns)
                 slots.submit(run, task, Progress(None, 1, 1))
                 control.send(_statuses(folder, Path(order["root"]), Path(order["checkout"])))
+
+
+def _describe(task: Task, order: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns its label and rows, and then its devices for a command whose release reads them."""
+    devices = devices_of(task.point, task.info) if order.get("asks_devices") else []
+    return task.label, [entry.name for entry in task.entries], *devices
 
 
 def _require_one_device(plan: list[Planned], on_slurm: bool) -> None:

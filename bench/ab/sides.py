@@ -23,7 +23,9 @@ class Side:
         self, version: Version, control: Connection, listener: socket.socket, log: Path
     ) -> None:
         self.version, self._control, self._listener, self._log = version, control, listener, log
-        self.points: dict[str, tuple[str, list[str]]] = self._hear()  # labels and rows, by key
+        points = self._hear()  # each one's label, rows and devices, by key
+        self.points: dict[str, tuple[str, list[str]]] = {k: v[:2] for k, v in points.items()}
+        self.devices: set[str] = {device for point in points.values() for device in point[2:]}
         self.statuses: Statuses = {}
         self.request: bytes | None = None  # what its worker waits for; None once its run has ended
 

@@ -1,4 +1,4 @@
-"""How every command is spelled, and how it ends on bad input, Ctrl-C or a closed pipe."""
+"""How every command is spelled, and how it ends on bad input, a signal or a closed pipe."""
 
 import argparse
 import os
@@ -15,18 +15,16 @@ from bench.core.errors import InputError, printable, suggest
 TEXT_WIDTH = 100
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
-EXIT_PIPE_CLOSED = 141
-EXIT_TERMINATED = 143
+EXIT_SIGNALLED = 128  # plus the signal's number, as a shell has it
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which stops a command as Ctrl-C does."""
+    """SIGTERM or SIGHUP, which stop a command as Ctrl-C does. It holds the signal's number."""
 
 
 def run_command(command: Callable[[], int]) -> NoReturn:
     try:
-        with stopping_on_sigterm():
+        with stopping_on_signals():
             code = command()
         sys.stdout.flush()
     except InputError as error:
@@ -35,25 +33,42 @@ def run_command(command: Callable[[], int]) -> NoReturn:
     except KeyboardInterrupt as stop:
         code = exit_code_of(stop)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        code = EXIT_PIPE_CLOSED
+        _discard_output(sys.stdout.fileno())  # for the flush at exit
+        code = EXIT_SIGNALLED + signal.SIGPIPE
     sys.exit(code)
 
 
 def exit_code_of(stop: KeyboardInterrupt) -> int:
-    return EXIT_TERMINATED if isinstance(stop, Terminated) else EXIT_INTERRUPTED
+    return EXIT_SIGNALLED + int(stop.args[0] if isinstance(stop, Terminated) else signal.SIGINT)
 
 
 @contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
+def stopping_on_signals() -> Iterator[None]:
     def stop(number: int, frame: object) -> NoReturn:
-        raise Terminated
+        raise Terminated(number)
 
-    handler = signal.signal(signal.SIGTERM, stop)
+    def hang_up(number: int, frame: object) -> NoReturn:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell sends one, and the kernel another.
+        for descriptor in (1, 2):
+            try:
+                os.write(descriptor, b"")
+            except OSError:  # It is the terminal that has closed.
+                _discard_output(descriptor)
+        raise Terminated(number)
+
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    signal.signal(signal.SIGTERM, stop)
+    if earlier[signal.SIGHUP] != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, hang_up)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _discard_output(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def program_words(argv: Sequence[str]) -> list[str]:

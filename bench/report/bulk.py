@@ -33,5 +33,6 @@ def bulk_map(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
 
 
 def _leave_ctrl_c() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

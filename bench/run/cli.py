@@ -12,7 +12,7 @@ import hydra
 from bench.core.command import parse_arguments, run_command
 from bench.core.errors import InputError, printable
 from bench.core.point import override_key
-from bench.run.help import register_help_resolvers
+from bench.run.help import offer_sweeps, register_help_resolvers
 from bench.run.plan import Planned, label_points, plan_points
 from bench.run.plan.compose import CONF_DIR, CONFIG_NAME, HYDRA_VERSION, blaming_workload, composing
 from bench.run.plan.hydra_jobs import name_launch_folder
@@ -44,6 +44,7 @@ def launch(argv: list[str]) -> int:
     if arguments.help or arguments.hydra_help:
         return _ask_hydra([argv[0], *flags])
     if arguments.shell_completion:
+        offer_sweeps()
         return _ask_hydra([argv[0], *arguments.overrides, *flags])
 
     plan = plan_points(arguments.overrides, arguments.multirun, config_dir)

@@ -1,9 +1,12 @@
-"""The parts of `--help` that depend on what is installed. Its text is in conf/config.yaml."""
+"""What `--help` and tab completion say of what is installed. The text is in conf/config.yaml."""
 
+import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from bench.core.command import TEXT_WIDTH, command_line
@@ -18,6 +21,14 @@ def register_help_resolvers() -> None:
     OmegaConf.register_new_resolver("command_line", command_line, replace=True)
     OmegaConf.register_new_resolver("workload_help", lambda: _table(_workloads()), replace=True)
     OmegaConf.register_new_resolver("option_help", lambda: "\n".join(_options()), replace=True)
+
+
+def offer_sweeps() -> None:
+    """Lets Hydra complete `sweep=` as if it were a group."""
+    for name in named_sweeps():
+        ConfigStore.instance().store(f"{name}.yaml", {}, group="sweep")
+    if line := os.environ.get("COMP_LINE"):  # Hydra composes the finished words, and would fail.
+        os.environ["COMP_LINE"] = re.sub(r"(?<= )sweep=\S* ", "", line)
 
 
 def _workloads() -> Iterator[tuple[str, str]]:

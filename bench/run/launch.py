@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.command import EXIT_FAILED, exit_code_of
+from bench.core.result import FAILURES
 from bench.run.find_max import find_max
 from bench.run.identity import forget_files
 from bench.run.messages import Finished, Sized
@@ -60,10 +61,13 @@ def launch(
 
 def run_task(
     folder: Path, provenance: dict[str, Any], task: Task, workers: Workers, progress: Progress
-) -> None:
-    """Takes one point from its workers to its result files. Every pool calls this."""
+) -> list[str]:
+    """Takes one point from its workers to its result files, and returns the rows that failed.
+
+    Every pool calls this.
+    """
     measure = find_max if task.point.find_max else supervise
-    runs = task.runs()
+    runs, failures = task.runs(), []
     for run in runs:
         shown = progress.begin(run)
         file = store.ResultFile(folder, run, provenance)
@@ -75,12 +79,15 @@ def run_task(
                 try:
                     # A row is saved before it is shown, so a closed terminal cannot lose it.
                     if isinstance(message, Finished):
-                        file.add(message.outcome, workers.topology)
+                        file.add(row := message.outcome, workers.topology)
+                        if row.status in FAILURES and not row.known_issue:
+                            failures.append(f"{row.name} ({row.status})")
                 finally:
                     shown.observe(message)
         # A replicate needs fresh processes, and CUPTI's hooks would slow the next point.
         if run is not runs[-1] or (task.point.profile and task.info.device.kind == "gpu"):
             workers.release()
+    return failures
 
 
 @contextmanager

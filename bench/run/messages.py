@@ -43,6 +43,7 @@ class DeviceInfo:
     gpus: int = 0  # that a process here can see
     knows_compile_time: bool = True
     obstacle: str | None = None  # why no device was opened, which makes the rest a placeholder
+    uuids: tuple[str, ...] = ()  # of the GPUs that a process here can see, in order
 
     @classmethod
     def unknown(cls, query: DeviceQuery, obstacle: str) -> Self:

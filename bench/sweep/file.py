@@ -99,7 +99,7 @@ class _BlockReader:
         if not (node.content or node.text):
             raise error_at(node.origin, f"{name}: has no values")
         if isinstance(node.content, list):
-            return [replace(blank, value=item.plain(), origin=item.origin) for item in node.content]
+            return [_filled(replace(blank, origin=item.origin), item) for item in node.content]
         if _GROUPED_DIGITS.fullmatch(node.text):
             raise error_at(node.origin, f"{name}: {node.text}: commas part values, not thousands")
         if node.text.count("(") > node.text.count(")"):
@@ -130,7 +130,11 @@ def _setting(name: str, node: Node) -> Setting:
     blank = _blank(name, node)
     if node.content is None and not node.text and blank.prefix != "~":
         raise error_at(node.origin, f"{name}: has no value")
-    return replace(blank, value=node.plain())
+    return _filled(blank, node)
+
+
+def _filled(blank: Setting, node: Node) -> Setting:
+    return replace(blank, value=node.plain(), typed=node.text)
 
 
 def _require_distinct(settings: Sequence[Setting]) -> None:

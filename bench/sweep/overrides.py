@@ -20,6 +20,7 @@ MAX_OVERRIDE_LENGTH = 100_000
 MAX_NESTING = 20
 _RANGE = re.compile(r"[^='\"]*=[\w( ]*\brange\(.*")
 _SYNTAX = re.compile(r"""^\s*(\w+\(|['"\[{])|,|\$\{""")
+_PLAIN_VALUES = re.compile(r"[\w.+, -]+")
 _SHORT_SIZE = re.compile(r"(?<=[(,= ])[\d.]+[kKmM](?= *[,)])")
 
 
@@ -29,7 +30,12 @@ def parse_override(text: str, origin: str = "") -> Column:
     element = override.get_key_element()
     key = element.lstrip("+~")
     values = _swept_values(override, origin) if override.is_sweep_override() else [override.value()]
-    return [Setting(key, value, element.removesuffix(key), origin) for value in values]
+    typed = text.partition("=")[2]
+    words = typed.split(",") if _PLAIN_VALUES.fullmatch(typed) else [""] * len(values)
+    return [
+        Setting(key, value, element.removesuffix(key), origin, word.strip())
+        for value, word in zip(values, words, strict=True)
+    ]
 
 
 def _parse(text: str, origin: str) -> Override:

@@ -21,6 +21,11 @@ class Setting:
     value: Any
     prefix: str = ""  # Hydra's "+", "++" or "~"
     origin: str = ""  # "file:line", or nothing for the command line
+    typed: str = ""  # a lone value as it was typed, for a key that takes a text: 0.10 is not 0.1
+
+    @property
+    def value_as_text(self) -> str:
+        return self.value if isinstance(self.value, str) else self.typed or str(self.value)
 
     @cached_property
     def text(self) -> str:

@@ -1,14 +1,17 @@
 """Whatever stops a launch, its finished results stay whole and its processes end."""
 
 import os
+import pty
 import resource
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 
+from bench.run.pool.neighbours import announcing_use
 from tests.launching import FRAGILE, doubling, is_gone, wait_until
 
 
@@ -24,6 +27,7 @@ def terminate_from_the_leaves(launcher):
 STOPS = {
     "ctrl_c": (lambda launcher: os.killpg(launcher.pid, signal.SIGINT), 130),
     "sigterm": (lambda launcher: launcher.terminate(), 143),
+    "sighup": (lambda launcher: os.killpg(launcher.pid, signal.SIGHUP), 129),
     "scheduler": (terminate_from_the_leaves, 143),
     "sigkill": (lambda launcher: launcher.kill(), -signal.SIGKILL),
 }
@@ -54,6 +58,40 @@ def test_a_launch_stopped_in_mid_point_resumes(desk, how):
     assert (resumed.returncode, resumed.stdout.count("Failed: bad")) == (1, 3)
 
 
+def test_a_closed_terminal_ends_a_launch_in_good_order(desk):
+    (ours, theirs), note = pty.openpty(), desk.plant("hangs-1")
+    options = {"prepare": lambda: os.dup2(theirs, 1), "TERM": "xterm"}
+    with desk.start(FRAGILE, "only=fragile", "-m", "seed=0,1", **options) as launcher:
+        wait_until(note.read_text)
+        launcher.send_signal(signal.SIGSTOP)  # so that it writes nothing before the signal comes
+        for descriptor in (theirs, ours):
+            os.close(descriptor)
+        for number in (signal.SIGHUP, signal.SIGCONT):
+            launcher.send_signal(number)
+        stopped = desk.finish(launcher)
+    assert (stopped.returncode, desk.ran()) == (129, [(0, "fragile", "ok")])
+    assert stopped.stderr.startswith("Interrupted; the finished rows are saved. To resume: ")
+
+
+def test_neither_a_hang_up_under_nohup_nor_a_long_suspension_harms_a_launch(desk):
+    nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    gate = desk.plant("waits-0")
+    with desk.start(FRAGILE, "only=fragile", "timeout_s=3", prepare=nohup) as launcher:
+        wait_until(gate.read_text)
+        os.killpg(launcher.pid, signal.SIGHUP)
+        processes = [own := psutil.Process(launcher.pid), *own.children(recursive=True)]
+        for process in processes:
+            process.suspend()
+        time.sleep(3.2)
+        own.resume()
+        time.sleep(0.3)  # A scheduler may wake the worker last.
+        gate.unlink()
+        for process in processes:
+            process.resume()
+        done = desk.finish(launcher)
+    assert (done.returncode, desk.ran()) == (0, [(0, "fragile", "ok")])
+
+
 def test_a_failing_write_keeps_the_last_whole_result(desk):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
@@ -75,8 +113,31 @@ def test_two_launches_at_once_share_a_folder(desk):
         desk.start(*sweep, CUDA_VISIBLE_DEVICES="0") as first,
         desk.start(*sweep, CUDA_VISIBLE_DEVICES="1") as second,
     ):
-        assert [desk.finish(launcher).returncode for launcher in (first, second)] == [0, 0]
+        ended = [desk.finish(launcher) for launcher in (first, second)]
+    assert [(done.returncode, done.stderr) for done in ended] == [(0, "")] * 2  # on two devices
     assert [(row["seed"], row["runs"]) for row in desk.rows()] == [(0, 2), (1, 2)]
+
+
+def test_two_launches_on_one_device_are_told_of_each_other_and_both_finish(desk):
+    gates = [desk.plant(f"waits-{seed}") for seed in range(2)]
+    with desk.start(FRAGILE, "only=fragile", "seed=0") as first:
+        wait_until(gates[0].read_text)
+        with desk.start(FRAGILE, "only=fragile", "seed=1") as second:
+            for launcher, other in [(second, first), (first, second)]:
+                warning = f"warning: another launch (process {other.pid}) is using GPU-0; "
+                assert launcher.stderr.readline().startswith(warning)
+            for gate in gates:
+                wait_until(gate.read_text)
+            for gate in gates:
+                gate.unlink()
+            ended = [desk.finish(launcher) for launcher in (first, second)]
+    assert [(done.returncode, done.stderr) for done in ended] == [(0, "")] * 2
+
+
+def test_a_lock_that_cannot_be_taken_stops_no_launch(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RLSWEEP_LOCK_DIR", str(tmp_path / "absent"))
+    with announcing_use(["GPU-0"]):
+        assert capsys.readouterr() == ("", "")
 
 
 def test_the_summary_lists_every_failure_with_its_log(desk):

@@ -34,6 +34,16 @@ def test_help_lists_groups_and_loads_nothing_heavy():
     assert not imported & {"torch", "pandas", "scipy"}
 
 
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("sw", "sweep="), ("sweep=hea", "sweep=headline"), ("sweep=headline res", "resume=")],
+)
+def test_tab_completion_knows_the_sweeps(line, offered):
+    environment = os.environ | {"COMP_LINE": f"rlsweep {line}"}
+    command = [sys.executable, "launch.py", "-sc", "query=bash"]
+    assert subprocess.check_output(command, env=environment, text=True).split() == [offered]
+
+
 def test_a_terminal_gets_live_progress_and_the_table(tmp_path):
     ours, theirs = pty.openpty()
     command = [*TINY, f"output_dir={tmp_path}", only("eager")]

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.launching import FRAGILE, wait_until
+from tests.launching import FRAGILE, JOB_ENDS, wait_until
 
 MODULE = """
 import os, threading, time
@@ -90,3 +90,16 @@ def test_hydra_callbacks_hear_of_every_point(desk):
     out = desk.run("+hydra.callbacks.own._target_=own.Notes", "-m", "seed=0,1").stdout
     heard = [line.split()[1] for line in out.splitlines() if line.startswith("heard")]
     assert heard == ["on_multirun_start", *["on_job_start", "on_job_end"] * 2, "on_multirun_end"]
+
+
+def test_a_hydra_job_ends_with_its_own_point_and_says_whether_that_failed(desk):
+    """The first point hangs on one GPU, while the others take the second."""
+    (desk.folder / "own.py").write_text(JOB_ENDS)
+    notes = [desk.plant(name) for name in ("hangs-0", "raises-1", "hangs-3")]
+    sweep = [FRAGILE, "only=fragile", "hardware.devices=[0,1]", "-m", "seed=range(4)"]
+    with desk.start("+hydra.callbacks.own._target_=own.Ends", *sweep) as launcher:
+        wait_until(lambda: notes[0].read_text() and notes[2].read_text())
+        launcher.terminate()
+        desk.finish(launcher)
+    ends = (desk.folder / "ends").read_text().splitlines()
+    assert ends == ["1 FAILED", "2 COMPLETED", "0 FAILED", "3 FAILED"]

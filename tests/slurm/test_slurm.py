@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from tests.launching import FRAGILE, is_gone, wait_until
+from tests.launching import FRAGILE, JOB_ENDS, is_gone, wait_until
 from tests.planted_norms import faulty
 
 pytestmark = pytest.mark.slurm
@@ -47,7 +47,9 @@ def test_the_launchers_own_settings_win_and_may_follow_the_point(desk, slurm):
 
 def test_a_crash_and_a_cancelled_job_cost_only_their_points(desk, slurm):
     crash, hang = desk.plant("segfaults-0"), desk.plant("hangs-1")
-    with desk.start(SLURM, FRAGILE, "only=fragile", "-m", "seed=range(3)") as launcher:
+    (desk.folder / "own.py").write_text(JOB_ENDS)
+    sweep = [FRAGILE, "only=fragile", "+hydra.callbacks.own._target_=own.Ends", "seed=range(3)"]
+    with desk.start(SLURM, "-m", *sweep) as launcher:
         processes = hung_processes(hang)
         (job,) = re.findall(r"\d+_1\b", slurm("squeue", "--array", "--format=%i"))
         slurm("scancel", job)
@@ -58,6 +60,8 @@ def test_a_crash_and_a_cancelled_job_cost_only_their_points(desk, slurm):
     assert "Failed: fragile (crashed). Log: " in stopped.stdout
     log = re.search(r"Unfinished: toy tiny seed=1: its job is CANCELLED. Log: (.*)", stopped.stdout)
     assert "CANCELLED" in (desk.folder / log[1]).read_text()
+    wait_until(lambda: not slurm("squeue", "--noheader"))
+    assert sorted((desk.folder / "ends").read_text().splitlines()) == ["0 FAILED", "2 COMPLETED"]
 
     crash.unlink()
     hang.unlink()
@@ -78,8 +82,11 @@ def test_ctrl_c_cancels_running_and_waiting_jobs(desk, slurm):
 
 def test_a_job_out_of_time_is_reported(desk, slurm):
     hang = desk.plant("hangs-0")
-    with desk.start(SLURM, FRAGILE, "hydra.launcher.timeout_min=10") as launcher:
+    own = ["hydra.launcher.timeout_min=10", "hydra.launcher.setup=['export OWN=kept']"]
+    with desk.start(SLURM, FRAGILE, "hardware.slurm.cpus=3", *own) as launcher:
         processes = hung_processes(hang)
+        step = processes[1].environ()
+        assert (step["SRUN_CPUS_PER_TASK"], step["OWN"]) == ("3", "kept")
         slurm("scancel", "--signal=USR2", slurm("squeue", "--noheader", "--format=%i").strip())
         stopped = desk.finish(launcher)
     wait_until(lambda: all(map(is_gone, processes)))

@@ -67,6 +67,7 @@ class Backend(SimpleNamespace):
 
     def __init__(self, device):
         self.device = device
+        self.uuids = [f"GPU-{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"]
 
     def time(self, call):
         started_s = time.perf_counter()

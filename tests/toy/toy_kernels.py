@@ -42,6 +42,10 @@ def fragile(value, point):
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
         note.write_text(f"{os.getpid()} {child.pid}\n")
         time.sleep(600)
+    if (gate := Path(f"waits-{point.seed}")).exists():
+        gate.write_text("waiting")
+        while gate.exists():
+            time.sleep(0.05)
     return 2 * value
 
 

@@ -58,6 +58,10 @@ class JaxBackend:
         if self.device.kind == "cpu":
             limit_to_free_memory(1 + len(host_state.neighbours))
 
+    @property
+    def uuids(self) -> list[str]:
+        return [nvidia.uuid_of(d.local_hardware_id) for d in jax.local_devices()[: self.gpus]]
+
     def has_fast_gemm(self, dtype: str) -> bool:
         if self.device.kind == "gpu":
             return dtype != "bf16" or float(self._devices[0].compute_capability) >= BF16_CAPABILITY

@@ -45,6 +45,10 @@ class CudaBackend(TorchBackend):
         self._loader = threading.Thread(target=_load_cublas, args=[torch.cuda.current_device()])
         self._loader.start()
 
+    @property
+    def uuids(self) -> list[str]:
+        return [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in range(self.gpus)]
+
     def time(self, call: Callable[[], Any]) -> tuple[Sample, Any]:
         self._loader.join()
         return super().time(call)

@@ -22,6 +22,8 @@ from bench.run.plan.private import Callbacks
 from bench.run.plan.tasks import Task
 from bench.sweep.setting import is_for_hydra
 
+EndJob = Callable[[BaseException | None], None]  # takes what made the job fail
+
 
 def uses_slurm(config: DictConfig) -> bool:
     target: str = config.hydra.launcher._target_
@@ -77,11 +79,11 @@ def calling_back(config: DictConfig) -> Iterator[Callbacks]:
 
 @contextmanager
 def hydra_job(
-    master: DictConfig, callbacks: Callbacks, task: Task, function: Callable[..., None]
-) -> Iterator[None]:
-    """Surrounds a local point with its job's settings and callbacks."""
+    master: DictConfig, callbacks: Callbacks, task: Task, function: Callable[..., object]
+) -> Iterator[EndJob]:
+    """Starts a local point's job under its settings. On several GPUs, the job ends later."""
     if not (callbacks.callbacks or master.hydra.job.env_set or master.hydra.job.chdir):
-        yield  # Composing a config that nobody reads would slow every point.
+        yield lambda error: None  # Composing a config that nobody reads would slow every point.
         return
     overrides, folder = job_overrides(task.planned.overrides), master.hydra.sweep.dir
     config = GlobalHydra.instance().config_loader().load_sweep_config(master, overrides)
@@ -91,14 +93,13 @@ def hydra_job(
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     working_dir = folder if config.hydra.job.chdir else str(Path.cwd())
     ended = JobReturn(overrides, own, HydraConfig.instance().cfg, working_dir)  # type: ignore[arg-type]
-    Path(folder).mkdir(exist_ok=True)
-    try:
-        with chdir(working_dir), env_override(config.hydra.job.env_set):
-            callbacks.on_job_start(config=config, task_function=function)
-            yield
-        ended.status = JobStatus.COMPLETED
-    except BaseException as error:
-        ended.status, ended.return_value = JobStatus.FAILED, error
-        raise
-    finally:
+
+    def end(error: BaseException | None) -> None:
+        ended.status = JobStatus.FAILED if error else JobStatus.COMPLETED
+        ended.return_value = error
         callbacks.on_job_end(config=config, job_return=ended)
+
+    Path(folder).mkdir(exist_ok=True)
+    with chdir(working_dir), env_override(config.hydra.job.env_set):
+        callbacks.on_job_start(config=config, task_function=function)
+        yield end

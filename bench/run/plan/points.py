@@ -93,7 +93,7 @@ def _sweep_file(columns: Sequence[Column]) -> Path | None:
         return None
     if columns[1:] or columns[0][1:] or isinstance(columns[0][0].value, list):
         raise InputError("sweep: give one file; a file can hold several blocks under parts")
-    return None if columns[0][0].value is None else find_sweep(str(columns[0][0].value))
+    return None if columns[0][0].value is None else find_sweep(columns[0][0].value_as_text)
 
 
 def _idle_exclusions(blocks: Sequence[Block]) -> list[str]:

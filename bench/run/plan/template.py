@@ -5,7 +5,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
-from omegaconf import AnyNode, DictConfig, IntegerNode, ListConfig, Node, OmegaConf, ValueNode
+from omegaconf import (
+    AnyNode,
+    DictConfig,
+    IntegerNode,
+    ListConfig,
+    Node,
+    OmegaConf,
+    StringNode,
+    ValueNode,
+)
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.core.point import Point
@@ -45,9 +54,9 @@ class Templates:
             if len(self._by_shape) == MAX_TEMPLATES:
                 self._by_shape.popitem()
             self._by_shape[self._shape(settings)] = template
-        sized = [template.sized(setting) for setting in settings]
-        point = template.vary([setting for setting in sized if self._can_vary(setting)])
-        return point, [setting.text for setting in sized]
+        meant = [template.as_meant(setting) for setting in settings]
+        point = template.vary([setting for setting in meant if self._can_vary(setting)])
+        return point, [setting.text for setting in meant]
 
     def _shape(self, settings: Sequence[Setting]) -> tuple[str, ...]:
         return tuple(s.prefix + s.key if self._can_vary(s) else s.text for s in settings)
@@ -69,7 +78,7 @@ def without_sizes(settings: Sequence[Setting]) -> list[str]:
 class _Template:
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._settings = settings
-        config = compose_config([self.sized(setting).text for setting in settings])
+        config = compose_config([self.as_meant(setting).text for setting in settings])
         self._point = to_point(config)
         # With both schemas, a value is checked and converted as it is set.
         self._config = _typed(config)
@@ -79,10 +88,15 @@ class _Template:
         is_value = isinstance(_node_at(self._config, key.split(".")), ValueNode)
         return is_value and key != "workload._target_"
 
-    def sized(self, setting: Setting) -> Setting:
-        if not may_hold_size(setting.value):
-            return setting
-        return replace(setting, value=self._sized(setting.value, setting.key.split(".")))
+    def as_meant(self, setting: Setting) -> Setting:
+        """Goes by the key's type: `8k` may be a size, and `0.10` a folder's name."""
+        path, text = setting.key.split("."), setting.value_as_text
+        is_respelled = setting.value is not None and text != str(setting.value)
+        if is_respelled and isinstance(_node_at(self._unsized, path), StringNode):
+            return replace(setting, value=text)
+        if may_hold_size(setting.value):
+            return replace(setting, value=self._sized(setting.value, path))
+        return setting
 
     def vary(self, settings: Sequence[Setting]) -> Point:
         point = self._point

@@ -1,5 +1,6 @@
 """Forks workers that start quickly, are easy to end, and never outlive the launcher."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.backend import load_backend
+from bench.run.pool.clock import TICK_S, awake_s
 from bench.run.pool.interface import Stopped, WorkerDied
 from bench.run.worker.fork_server import run_fork_server
 from bench.run.worker.process import kill_group, set_environment
@@ -85,7 +87,7 @@ class ForkedWorker:
 
     def _await_exit(self, timeout_s: float) -> None:
         with suppress(EOFError, OSError):
-            if self.exit_code is None and self._control.poll(timeout_s):
+            if self.exit_code is None and wait_for([self._control], None, timeout_s):
                 self.exit_code = self._control.recv()
 
 
@@ -219,7 +221,11 @@ def died(code: int | None, stop: Connection | None, who: str = "") -> WorkerDied
 
 def wait_for(pipes: Sequence[Any], stop: Connection | None, timeout_s: float | None) -> list[Any]:
     """Returns the pipes that are readable. Raises Stopped if `stop` is."""
-    ready = wait([*pipes, stop] if stop else pipes, timeout_s)
-    if stop in ready:
-        raise Stopped
-    return ready
+    deadline_s = awake_s() + (math.inf if timeout_s is None else timeout_s)
+    while True:
+        left_s = max(0, deadline_s - awake_s())
+        ready = wait([*pipes, stop] if stop else pipes, min(left_s, TICK_S))
+        if stop in ready:
+            raise Stopped
+        if ready or not left_s:
+            return ready

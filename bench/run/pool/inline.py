@@ -14,6 +14,7 @@ from bench.run.messages import DeviceInfo, DeviceQuery
 from bench.run.output.progress import Progress
 from bench.run.plan.backlog import Backlog
 from bench.run.pool.interface import RunTask, Worker
+from bench.run.pool.neighbours import announcing_use, devices_of
 from bench.run.worker.probes import measure_device
 
 
@@ -25,8 +26,9 @@ class InlinePool:
 
     def run(self, backlog: Backlog, run_task: RunTask) -> list[str]:
         progress = Progress(None, backlog.runs, 1)
-        for task in backlog.tasks:
-            run_task(task, InlineWorkers(), progress)
+        with announcing_use(d for task in backlog.tasks for d in devices_of(task.point, task.info)):
+            for task in backlog.tasks:
+                run_task(task, InlineWorkers(), progress)
         return []
 
 

@@ -50,7 +50,7 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-RunTask = Callable[[Task, Workers, Progress], None]
+RunTask = Callable[[Task, Workers, Progress], list[str]]  # returns the rows that failed
 
 
 class Pool(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from multiprocessing.connection import Connection
 
 from omegaconf import DictConfig
@@ -15,10 +16,11 @@ from bench.run.messages import DeviceInfo, DeviceQuery
 from bench.run.output.progress import Progress
 from bench.run.plan import Planned
 from bench.run.plan.backlog import Backlog
-from bench.run.plan.hydra_jobs import calling_back, hydra_job
+from bench.run.plan.hydra_jobs import EndJob, calling_back, hydra_job
 from bench.run.plan.tasks import Task, require_gpus
 from bench.run.pool.forked import CONTEXT, ForkedWorkers, start_server
 from bench.run.pool.interface import RunTask, Workers
+from bench.run.pool.neighbours import announcing_use, devices_of
 from bench.run.pool.probes import VISIBLE_DEVICES, device_info, environment_for
 from bench.run.pool.ranks.nodes import Nodes, gather_for
 from bench.run.pool.ranks.workers import RankWorkers
@@ -53,12 +55,17 @@ class LocalPool:
                 with (
                     calling_back(self._config) as callbacks,
                     progress.showing(),
+                    announcing_use(self._devices(backlog.tasks)),
                     open_slots(self._gpus, nodes) as slots,
                 ):
                     for task in backlog.tasks:
-                        with hydra_job(self._config, callbacks, task, run_task):
-                            slots.submit(run_task, task, progress)
+                        with hydra_job(self._config, callbacks, task, run_task) as end_job:
+                            slots.submit(run_task, task, progress, end_job)
         return []
+
+    def _devices(self, tasks: Sequence[Task]) -> Iterator[str]:
+        for task, gpu in product(tasks, self._gpus):
+            yield from devices_of(task.point, device_info(DeviceQuery.of(task.planned.point), gpu))
 
 
 def select_gpus(indices: Sequence[int] | None) -> list[str | None]:
@@ -83,12 +90,12 @@ class Slot:
 
     def run(
         self, run_task: RunTask, task: Task, progress: Progress, environment: Mapping[str, str]
-    ) -> None:
+    ) -> list[str]:
         # GPUs of one kind differ in their measured ceilings.
         info = device_info(DeviceQuery.of(task.planned.point), self._gpu)
         task = replace(task, info=info, placement={**task.placement, "gpu": self._gpu})
         workers = self._workers_for(task, {**environment, **environment_for(self._gpu)})
-        run_task(task, workers, progress)
+        return run_task(task, workers, progress)
 
     def close(self) -> None:
         while self._workers:
@@ -117,13 +124,15 @@ class Slots:
 
     def __init__(self, slots: Sequence[Slot], threads: ThreadPoolExecutor) -> None:
         self._free, self._threads = list(slots), threads
-        self._busy: dict[Future[None], Slot] = {}
+        self._busy: dict[Future[list[str]], tuple[Slot, EndJob]] = {}
 
-    def submit(self, run_task: RunTask, task: Task, progress: Progress) -> None:
+    def submit(
+        self, run_task: RunTask, task: Task, progress: Progress, end_job: EndJob = lambda _: None
+    ) -> None:
         """Starts a task in the present environment, and returns when a slot is free again."""
         slot = self._free.pop(0)
         future = self._threads.submit(slot.run, run_task, task, progress, dict(os.environ))
-        self._busy[future] = slot
+        self._busy[future] = slot, end_job
         if not self._free:
             self._collect()
 
@@ -131,10 +140,16 @@ class Slots:
         while self._busy:
             self._collect()
 
+    def abandon(self, cause: BaseException) -> None:
+        for _, end_job in self._busy.values():
+            end_job(cause)
+
     def _collect(self) -> None:
         for future in wait(self._busy, return_when=FIRST_COMPLETED).done:
-            self._free.append(self._busy.pop(future))
-            future.result()
+            failures = ", ".join(future.result())
+            slot, end_job = self._busy.pop(future)
+            self._free.append(slot)
+            end_job(RuntimeError(f"failed: {failures}") if failures else None)
 
 
 @contextmanager
@@ -142,12 +157,16 @@ def open_slots(gpus: Sequence[str | None], nodes: Nodes) -> Iterator[Slots]:
     """On exit, all tasks have finished or, after an exception, have been stopped."""
     stop, running = CONTEXT.Pipe(duplex=False)
     slots = [Slot(gpu, nodes, stop) for gpu in gpus]
+    threads = ThreadPoolExecutor(len(slots))
+    opened = Slots(slots, threads)
     try:
         # Closing `running` makes `stop` readable, before the executor waits for its threads.
-        with stop, ThreadPoolExecutor(len(slots)) as threads, running:
-            opened = Slots(slots, threads)
+        with stop, threads, running:
             yield opened
             opened.drain()
+    except BaseException as cause:
+        opened.abandon(cause)
+        raise
     finally:
         for slot in slots:
             slot.close()

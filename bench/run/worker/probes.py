@@ -26,6 +26,7 @@ def measure_device(send: Send, query: DeviceQuery) -> None:
             backend.measure_ceilings(dtype),
             gpus=getattr(backend, "gpus", 0),
             knows_compile_time=backend.compile_ms() is not None,
+            uuids=tuple(getattr(backend, "uuids", ())),
         )
         send(info)
     except InputError as error:

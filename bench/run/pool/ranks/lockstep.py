@@ -10,6 +10,7 @@ from typing import Any
 from bench.core.check import worst_of
 from bench.core.result import Outcome, Status
 from bench.run.messages import Checked, Finished, Leaving, Step
+from bench.run.pool.clock import awake_s
 from bench.run.pool.forked import STACK_DUMP_S, died, wait_for
 from bench.run.pool.interface import WorkerDied
 from bench.run.worker import wire
@@ -38,13 +39,13 @@ class Lockstep:
                 connection.send(message)
 
     def receive(self, timeout_s: float) -> Any:
-        deadline_s = time.monotonic() + timeout_s
+        deadline_s = awake_s() + timeout_s
         while True:
             heard = self._hear(self._ranks, deadline_s)
             self._require_alive(heard)
             if failures := {r: m for r, m in heard.items() if isinstance(m, wire.Failure)}:
                 self._settle(failures)
-                deadline_s = time.monotonic() + timeout_s
+                deadline_s = awake_s() + timeout_s
                 continue
             if silent := [rank for rank in self._ranks if rank not in heard]:
                 laggards = self._laggards(silent)
@@ -66,7 +67,7 @@ class Lockstep:
         """Returns one message from each rank that answers in time, in order of arrival."""
         pending, heard = {self._ranks[rank]: rank for rank in ranks}, {}
         while pending:
-            ready = wait_for(list(pending), self._stop, max(0, deadline_s - time.monotonic()))
+            ready = wait_for(list(pending), self._stop, deadline_s - awake_s())
             if not ready:
                 break
             for connection in ready:
@@ -78,7 +79,7 @@ class Lockstep:
                 if isinstance(message, wire.Failure | wire.Ended):
                     declines = getattr(message, "status", None) == Status.UNAVAILABLE
                     grace_s = UNAVAILABLE_GRACE_S if declines else FAILURE_GRACE_S
-                    deadline_s = min(deadline_s, time.monotonic() + grace_s)
+                    deadline_s = min(deadline_s, awake_s() + grace_s)
         return heard
 
     def _require_alive(self, heard: Mapping[int, Any]) -> None:
@@ -105,7 +106,7 @@ class Lockstep:
     def _laggards(self, silent: Sequence[int]) -> list[int]:
         """Returns the ranks that the others wait for. One that cannot answer a probe is stuck."""
         self._signal(silent, wire.PROBE)
-        heard = self._hear(silent, time.monotonic() + PROBE_LIMIT_S)
+        heard = self._hear(silent, awake_s() + PROBE_LIMIT_S)
         counts = {r: m.counts for r, m in heard.items() if isinstance(m, wire.Progress)}
         least = [rank for rank in counts if counts[rank] == min(counts.values())]
         return [rank for rank in silent if rank not in heard] or least or list(silent)

@@ -9,14 +9,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 
 from bench.core.command import EXIT_FAILED, warn
 from bench.core.errors import InputError, describe
 from bench.core.hardware import HardwareConfig
 from bench.run.identity import own_code
 from bench.run.output.progress import say
-from bench.run.pool.forked import RELEASE_LIMIT_S, start_server
+from bench.run.pool.clock import awake_s
+from bench.run.pool.forked import RELEASE_LIMIT_S, start_server, wait_for
 from bench.run.pool.interface import WorkerDied
 from bench.run.pool.ranks.torchrun import RankOrder, explain_end, start_torchrun
 from bench.run.worker import wire
@@ -95,7 +96,7 @@ def gather_nodes(
 ) -> Iterator[Nodes]:
     """Waits on node 0 for the others. Raises InputError if they do not come."""
     followers: dict[int, Connection] = {}
-    deadline_s = time.monotonic() + JOIN_LIMIT_S
+    deadline_s = awake_s() + JOIN_LIMIT_S
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(wire.listen(address))
@@ -109,7 +110,7 @@ def gather_nodes(
             )
         announce(address)
         while missing := [node for node in range(1, count) if node not in followers]:
-            if not wait([listener], max(0, deadline_s - time.monotonic())):
+            if not wait_for([listener], None, deadline_s - awake_s()):
                 raise _bad_endpoint(address, f"node {missing[0]} did not come in {JOIN_LIMIT_S} s")
             if caller := wire.accept(listener, secret):
                 connection, (node, code) = caller
@@ -144,14 +145,14 @@ def follow(node: int, address: wire.Address, secret: str) -> bool:
 
 
 def _reach(node: int, address: wire.Address, secret: str) -> Connection:
-    deadline_s = time.monotonic() + JOIN_LIMIT_S
+    deadline_s = awake_s() + JOIN_LIMIT_S
     while True:
         try:
             return wire.connect(address, secret, (node, own_code()))
         except AuthenticationError:
             raise InputError(f"{wire.SECRET_VARIABLE}: differs from node 0's") from None
         except (EOFError, OSError) as error:
-            if time.monotonic() > deadline_s:
+            if awake_s() > deadline_s:
                 raise _bad_endpoint(address, f"node 0 does not answer: {describe(error)}") from None
         time.sleep(POLL_S)
 
@@ -168,7 +169,7 @@ def _dismiss(follower: Connection) -> None:
     """Waits until its torchrun has ended."""
     with suppress(EOFError, OSError):
         follower.send(None)
-        while follower.poll(RELEASE_LIMIT_S) and follower.recv():
+        while wait_for([follower], None, RELEASE_LIMIT_S) and follower.recv():
             pass
 
 

@@ -1,7 +1,6 @@
 """Starts the ranks of a distributed point, and hands them its jobs."""
 
 import socket
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -10,6 +9,7 @@ from typing import Any
 
 from bench.core.backend import load_backend
 from bench.core.hardware import TORCHRUN, HardwareConfig
+from bench.run.pool.clock import awake_s
 from bench.run.pool.forked import RELEASE_LIMIT_S, wait_for
 from bench.run.pool.interface import WorkerDied
 from bench.run.pool.ranks.lockstep import Lockstep
@@ -63,10 +63,10 @@ class RankWorkers:
             for connection in connections:
                 with suppress(OSError):
                     connection.send_bytes(wire.STOP)
-            deadline_s = time.monotonic() + RELEASE_LIMIT_S
+            deadline_s = awake_s() + RELEASE_LIMIT_S
             for connection in connections:
                 with connection, suppress(EOFError, OSError):
-                    while connection.poll(max(0, deadline_s - time.monotonic())):
+                    while wait_for([connection], None, deadline_s - awake_s()):
                         connection.recv_bytes()
 
     release = close  # Even idle ranks hold their devices.
@@ -91,10 +91,10 @@ class RankWorkers:
 
     def _admit(self, listener: socket.socket, require_agents: Callable[[], None]) -> None:
         world_size, by_rank = self._hardware.ranks, dict[int, Connection]()
-        deadline_s = time.monotonic() + START_LIMIT_S
+        deadline_s = awake_s() + START_LIMIT_S
         try:
             while missing := [rank for rank in range(world_size) if rank not in by_rank]:
-                if time.monotonic() > deadline_s:
+                if awake_s() > deadline_s:
                     late = name_ranks(missing, world_size)
                     raise WorkerDied(f"{late}: did not start in {START_LIMIT_S} s")
                 if not wait_for([listener], self._stop, POLL_S):

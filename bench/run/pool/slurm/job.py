@@ -15,13 +15,15 @@ import submitit
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from bench.core.command import stopping_on_sigterm
+from bench.core.command import stopping_on_signals
 from bench.core.errors import InputError, describe
 from bench.core.files import write_atomically
 from bench.run.messages import DeviceQuery
 from bench.run.output.progress import Progress, say
 from bench.run.plan.compose import allow_imports_from
+from bench.run.plan.hydra_jobs import EndJob
 from bench.run.plan.tasks import Task, fit_to_device, require_gpus
+from bench.run.pool.clock import awake_s
 from bench.run.pool.interface import RunTask
 from bench.run.pool.local import open_slots
 from bench.run.pool.probes import device_info
@@ -50,8 +52,8 @@ class Mailbox:
 
     def await_invitation(self, index: int) -> tuple[Address, str] | None:
         """Waits for the first node's address and secret. Returns None if it needs no others."""
-        deadline_s = time.monotonic() + JOIN_LIMIT_S
-        while index not in self.replied() and time.monotonic() < deadline_s:
+        deadline_s = awake_s() + JOIN_LIMIT_S
+        while index not in self.replied() and awake_s() < deadline_s:
             if self._invitation(index).exists():
                 address, secret = pickle.loads(self._invitation(index).read_bytes())
                 return address, secret
@@ -84,22 +86,28 @@ class SlurmJob:
         index = HydraConfig.get().job.num
         allow_imports_from(self.config_dir)  # and the launcher's folder, where Slurm starts it
         if node := submitit.JobEnvironment().global_rank:
-            with stopping_on_sigterm():
+            with stopping_on_signals():
                 if invitation := self.mailbox.await_invitation(index):
                     follow(node, *invitation)
             return
+        errors: list[BaseException | None] = []
         try:
             # submitit ignores SIGTERM, and a cancelled job would blame its dying workers.
-            with stopping_on_sigterm():
-                reply = self._carry_out(index)
+            with stopping_on_signals():
+                reply = self._carry_out(index, errors.append)
         except submitit.core.utils.UncompletedJobError:
             reply = "it reached hydra.launcher.timeout_min"
         except Exception as error:
             reply = str(error) if isinstance(error, InputError) else describe(error)
             say(reply)
         self.mailbox.put_reply(index, reply)
+        # Hydra catches these, and tells its callbacks that the job failed.
+        if isinstance(reply, str):
+            raise RuntimeError(reply)
+        for failure in filter(None, errors):
+            raise failure
 
-    def _carry_out(self, index: int) -> object:
+    def _carry_out(self, index: int, end_job: EndJob) -> object:
         order = self.mailbox.order(index)
         if isinstance(order, DeviceQuery):
             return device_info(order, None)
@@ -116,7 +124,7 @@ class SlurmJob:
         )
         gathering = self._gathering(index, task.point.hardware.nnodes)
         with gathering as nodes, open_slots([None], nodes) as slots:
-            slots.submit(run_task, task, Progress(None, len(task.runs()), 1))
+            slots.submit(run_task, task, Progress(None, len(task.runs()), 1), end_job)
         return None
 
     def _gathering(self, index: int, count: int) -> AbstractContextManager[Nodes]:
