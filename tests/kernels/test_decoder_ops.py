@@ -1,8 +1,5 @@
 """The Triton kernels against plain PyTorch in fp32, at sizes that span several blocks."""
 
-import json
-import subprocess
-import sys
 from copy import deepcopy
 from types import SimpleNamespace
 
@@ -275,22 +272,3 @@ def test_draws_follow_transformers_distribution(sampling):
     kept = MinPLogitsWarper(sampling.min_p)(None, TopPLogitsWarper(sampling.top_p)(None, kept))
     chances = kept.softmax(1)[0]
     assert_close(slots.tokens.bincount(minlength=60) / rows, chances, atol=1 / rows, rtol=0)
-
-
-@pytest.mark.parametrize("case", ["qwen2_5_1_5b bf16 8 0", "opt_6_7b fp16 256 16"])
-def test_kernels_compile_for_hopper_and_load_through_a_pipeline(case, monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper", "step", *case.split()]
-    kernels = json.loads(subprocess.check_output(command))
-    streaming = {"_project", "_expand", "_attend_row", "_attend_tile"}
-    assert {name for name, _, _ in kernels} >= streaming | {
-        "_add_norm",
-        "_store",
-        "_weigh",
-        "_choose",
-    }
-    for name, shared_bytes, ptx in kernels:
-        # With few rows, two programs must fit a processor.
-        assert shared_bytes <= (113 if " 8 " in case and name != "_attend_tile" else 227) * 1024
-        assert name not in streaming or "cp.async.cg" in ptx

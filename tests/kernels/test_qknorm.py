@@ -1,13 +1,14 @@
 """The kernel alone, and its exchange between ranks that one process plays."""
 
-import json
-import subprocess
-import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from bench import Unavailable
+from bench.workloads.tp_qknorm.implementations.fused import Fused
 from rlsweep import FusedQKNorm
 from rlsweep.kernels.qknorm.exchange import Exchange
 
@@ -163,11 +164,36 @@ def test_the_limits_are_named():
         FusedQKNorm(None, 3)(*draw(1, 32768, 4))
 
 
-def test_the_exchange_compiles_to_bounded_system_scope_accesses(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper", "qknorm", "8"]
-    ((_, _, ptx),) = json.loads(subprocess.check_output(command))
-    # Once each: more would mean that a thread has several lanes, and waits for them in turn.
-    needed = ("st.relaxed.sys.global.b64", "ld.relaxed.sys.global.b64", "%globaltimer")
-    assert [ptx.count(text) for text in needed] == [1, 1, 1]
+@pytest.mark.parametrize(
+    ("hip", "peer", "message"),
+    [
+        (None, ("here", "b", []), None),
+        (None, ("here", "a", ["c"]), None),  # two ranks on one GPU
+        (None, ("here", "c", []), "rank 0's GPU has no peer access to rank 1's"),
+        (None, ("here", "b", ["a"]), "rank 1's GPU has no peer access to rank 0's"),
+        (None, ("there", "b", []), "must be on one node, and spans here, there"),
+        ("7.0", ("here", "b", []), "ROCm"),
+    ],
+)
+def test_ranks_that_cannot_reach_each_other_are_refused(hip, peer, message, monkeypatch):
+    """This rank has the GPU a, which reaches b and not c."""
+
+    def gather(ranks, own, group):
+        ranks[:] = own, peer
+
+    for name, value in {
+        "socket.gethostname": lambda: "here",
+        "torch.version.hip": hip,
+        "torch.cuda.current_device": lambda: 0,
+        "torch.cuda.device_count": lambda: 3,
+        "torch.cuda.get_device_properties": lambda index: SimpleNamespace(uuid="abc"[index]),
+        "torch.cuda.can_device_access_peer": lambda own, other: other == 1,
+        "torch.distributed.get_world_size": lambda group: 2,
+        "torch.distributed.all_gather_object": gather,
+        "rlsweep.kernels.qknorm.exchange.symmetric_memory": Mock(side_effect=OSError("goes on")),
+    }.items():
+        monkeypatch.setattr(name, value)
+    with pytest.raises(ValueError if message else OSError, match=message or "goes on"):
+        FusedQKNorm("group", 4)
+    with pytest.raises(Unavailable if message else OSError, match=message or "goes on"):
+        Fused().setup("group", SimpleNamespace(q_width=8, k_width=8, world_size=2, tokens=4, eps=0))

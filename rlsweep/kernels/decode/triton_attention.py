@@ -35,6 +35,7 @@ from rlsweep.kernels.triton_overlap import (
     prefetch,
     start_beside,
 )
+from rlsweep.kernels.triton_stages import FittedStages
 
 STAGE_BYTES = 16 * 1024  # of keys, and as much of values
 STAGES = 3
@@ -201,6 +202,7 @@ def _store_result(
         tl.store(LogMasses + entries, peak + tl.log2(mass), wanted)
 
 
+@FittedStages
 @triton.jit(do_not_specialize=["table_stride", "all_splits"])
 def _attend_tile(
     QGain: tl.tensor, Tiles: tl.tensor, Owners: tl.tensor, Out: tl.tensor, Means: tl.tensor,
@@ -253,6 +255,7 @@ def _attend_tile(
         _store_result(peak, mass, total, Means, LogMasses, entries, wanted, D)
 
 
+@FittedStages
 @triton.jit(do_not_specialize=["table_stride", "prompt_splits"])
 def _attend_row(
     QGain: tl.tensor, KGain: tl.tensor, Out: tl.tensor, Means: tl.tensor, LogMasses: tl.tensor,

@@ -13,6 +13,7 @@ from rlsweep.kernels.decode import torch_ops
 from rlsweep.kernels.decode.triton_tiling import COLUMNS, FEW_ROWS, Tiling, tile_parts, tile_whole
 from rlsweep.kernels.decode.weights import Linear, Projection
 from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
+from rlsweep.kernels.triton_stages import FittedStages
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
@@ -135,6 +136,7 @@ def _add_lora(
     return total
 
 
+@FittedStages
 @triton.jit(do_not_specialize=["M"])
 def _project(
     X: tl.tensor, W0: tl.tensor, B0: tl.tensor, W1: tl.tensor, B1: tl.tensor, W2: tl.tensor,
@@ -186,6 +188,7 @@ def _project(
     tl.store(Parts + places, total, (columns < width)[:, None] & (rows < M)[None, :])
 
 
+@FittedStages
 @triton.jit(do_not_specialize=["M"])
 def _expand(
     X: tl.tensor, Up: tl.tensor, UpBias: tl.tensor, Gate: tl.tensor, GateBias: tl.tensor,

@@ -1,5 +1,6 @@
 """The buffers through which ranks send each other their sums."""
 
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlsweep.kernels.errors import UnsupportedDevice
 from rlsweep.kernels.torch_private import symmetric_memory
 
 
@@ -21,6 +23,7 @@ class Exchange:
 
 
 def connect(group: Any, max_tokens: int, timeout_s: float) -> Exchange:
+    require_peer_access(group)
     symmetric = symmetric_memory()
     device = torch.device("cuda", torch.cuda.current_device())
     shape = (2, max_tokens, dist.get_world_size(group), 2)
@@ -32,3 +35,30 @@ def connect(group: Any, max_tokens: int, timeout_s: float) -> Exchange:
         addresses = torch.tensor(handle.buffer_ptrs, dtype=torch.int64)
         calls, late = (torch.zeros(size, dtype=torch.int32) for size in (max_tokens, 1))
     return Exchange(handle.rank, mailbox, addresses, calls, late, timeout_s)
+
+
+def require_peer_access(group: Any) -> None:
+    """Raises UnsupportedDevice on every rank, unless each can write to the GPUs of all others."""
+    if torch.version.hip:
+        raise UnsupportedDevice("group: the exchange between ranks is in PTX, which ROCm lacks")
+    own = torch.cuda.current_device()
+    # Ranks may number their GPUs differently, so they name them by UUID.
+    uuids = [
+        str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
+    ]
+    barred = [
+        uuid
+        for index, uuid in enumerate(uuids)
+        if index != own and not torch.cuda.can_device_access_peer(own, index)
+    ]
+    ranks: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(ranks, (socket.gethostname(), uuids[own], barred), group)
+    if len(hosts := sorted({host for host, _, _ in ranks})) > 1:
+        raise UnsupportedDevice(f"group: must be on one node, and spans {', '.join(hosts)}")
+    for rank, (_, _, barred) in enumerate(ranks):
+        for peer, (_, uuid, _) in enumerate(ranks):
+            if uuid in barred:
+                raise UnsupportedDevice(
+                    f"group: rank {rank}'s GPU has no peer access to rank {peer}'s; "
+                    "nvidia-smi topo -p2p w shows which have"
+                )
