@@ -8,7 +8,9 @@ from rlsweep.version import __version__ as __version__
 if TYPE_CHECKING:
     from rlsweep.kernels.decode.decoder import Generated, GraphDecoder
     from rlsweep.kernels.errors import UnsupportedModel
+    from rlsweep.kernels.grpo.logprobs import Logprobs, fused_logprobs
     from rlsweep.kernels.grpo.loss import GrpoOutput, fused_grpo_loss
+    from rlsweep.kernels.grpo.model_head import ModelHead, read_head
     from rlsweep.kernels.packing.packer import pack_lengths
     from rlsweep.kernels.packing.packs import Packs, TrainSequence, pack_sequences
     from rlsweep.kernels.packing.step import PackedStep, StepReport
@@ -21,6 +23,8 @@ __all__ = [
     "Generated",
     "GraphDecoder",
     "GrpoOutput",
+    "Logprobs",
+    "ModelHead",
     "PackedStep",
     "Packs",
     "Report",
@@ -28,15 +32,19 @@ __all__ = [
     "TrainSequence",
     "UnsupportedModel",
     "fused_grpo_loss",
+    "fused_logprobs",
     "load",
     "measure",
     "pack_lengths",
     "pack_sequences",
+    "read_head",
 ]
 _MODULES = {
     "kernels.decode.decoder": ("Generated", "GraphDecoder"),
     "kernels.errors": ("UnsupportedModel",),
+    "kernels.grpo.logprobs": ("Logprobs", "fused_logprobs"),
     "kernels.grpo.loss": ("GrpoOutput", "fused_grpo_loss"),
+    "kernels.grpo.model_head": ("ModelHead", "read_head"),
     "kernels.packing.packer": ("pack_lengths",),
     "kernels.packing.packs": ("Packs", "TrainSequence", "pack_sequences"),
     "kernels.packing.step": ("PackedStep", "StepReport"),
