@@ -19,8 +19,13 @@ def make_inputs(lengths, seq_len=8, hidden=32, vocab=300, dtype=torch.float32, d
     return with_policies({name: tensor.to(device) for name, tensor in inputs.items()})
 
 
-def with_policies(inputs, temperature=1.0):
-    logps = true_logps(inputs, temperature).detach().float()
+def with_bias(inputs):
+    bias = torch.randn(len(inputs["weight"]), generator=torch.Generator().manual_seed(1))
+    return inputs | {"bias": bias.to(inputs["weight"])}
+
+
+def with_policies(inputs, temperature=1.0, **head):
+    logps = true_logps(inputs, temperature, **head).detach().float()
     offsets = torch.tensor([0.05, -0.5, 0.0, 0.5, -0.08], device=logps.device)
     cycle = torch.arange(logps.numel(), device=logps.device).view_as(logps)
     return inputs | {
@@ -29,9 +34,17 @@ def with_policies(inputs, temperature=1.0):
     }
 
 
-def true_logps(inputs, temperature=1.0):
-    logits = inputs["hidden"].double() @ inputs["weight"].double().T / temperature
-    return logits.log_softmax(-1).gather(-1, inputs["token_ids"].long()[..., None])[..., 0]
+def true_logits(inputs, temperature=1.0, logit_scale=1.0, softcap=None):
+    logits = inputs["hidden"].double() @ inputs["weight"].double().T
+    if inputs.get("bias") is not None:
+        logits = logits + inputs["bias"].double()
+    logits = logit_scale * logits
+    return (softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature
+
+
+def true_logps(inputs, temperature=1.0, **head):
+    logps = true_logits(inputs, temperature, **head).log_softmax(-1)
+    return logps.gather(-1, inputs["token_ids"].long()[..., None])[..., 0]
 
 
 def true_loss(
@@ -43,9 +56,12 @@ def true_loss(
     importance_level="token",
     max_completion_length=None,
     num_items_in_batch=None,
+    logit_scale=1.0,
+    softcap=None,
+    use_bias_correction_kl=False,
     **inputs,
 ):
-    logps = true_logps(inputs, temperature)
+    logps = true_logps(inputs, temperature, logit_scale=logit_scale, softcap=softcap)
     mask = inputs["mask"].bool()
     rows, tokens = len(mask), int(mask.sum())
     old = logps.detach() if inputs.get("old_logps") is None else inputs["old_logps"]
@@ -54,16 +70,14 @@ def true_loss(
         if not (count := int(kept.sum())):
             continue
         log_ratio = logps[row, kept] - old[row, kept]
-        if importance_level == "sequence":
-            log_ratio = log_ratio.mean().expand(count)
-        ratio, advantage = log_ratio.exp(), float(inputs["advantages"][row])
-        if advantage > 0:
-            terms = -advantage * ratio.clamp(max=1 + epsilon_high)
-        else:
-            terms = -advantage * ratio.clamp(min=1 - epsilon_low)
+        ratio = (log_ratio.mean() if importance_level == "sequence" else log_ratio).exp()
+        advantage = inputs["advantages"][row].expand(len(kept))[kept].double()
+        above, below = ratio.clamp(max=1 + epsilon_high), ratio.clamp(min=1 - epsilon_low)
+        terms = -advantage * torch.where(advantage > 0, above, below)
         if beta:
             gap = inputs["ref_logps"][row, kept] - logps[row, kept]
-            terms = terms + beta * (gap.exp() - gap - 1)
+            correction = log_ratio.exp() if use_bias_correction_kl else 1
+            terms = terms + beta * correction * (gap.exp() - gap - 1)
         normaliser = {
             "grpo": rows * count,
             "bnpo": tokens,
@@ -75,14 +89,15 @@ def true_loss(
 
 
 def run(loss_of, inputs, dtype=None):
-    """The loss and both gradients of `loss_of(inputs)`."""
+    """The loss and the gradients of `loss_of(inputs)`: by hidden, by weight and by any bias."""
     leaves = {
         name: inputs[name].detach().to(dtype or inputs[name].dtype).requires_grad_()
-        for name in ("hidden", "weight")
+        for name in ("hidden", "weight", "bias")
+        if name in inputs
     }
     loss = loss_of(inputs | leaves)
     loss.backward()
-    return loss.detach(), leaves["hidden"].grad, leaves["weight"].grad
+    return loss.detach(), *(leaf.grad for leaf in leaves.values())
 
 
 def truth(inputs, **settings):

@@ -43,7 +43,7 @@ def route(request, monkeypatch):
         request.getfixturevalue("quick_interpreter")
         module = pytest.importorskip("rlsweep.kernels.grpo.triton_workspace")
         tiling = module.Tiling(16, 128, 16, warps=4, stages=1, programs=2)
-        monkeypatch.setattr(module, "tiling_for", lambda device: tiling)
+        monkeypatch.setattr(module, "tiling_for", lambda device, tma=True: tiling._replace(tma=tma))
         for user in (head, loss):
             monkeypatch.setattr(user, "select_workspace", lambda weight: module.TritonWorkspace)
     return Route("cpu", torch.float32, 1e-4)

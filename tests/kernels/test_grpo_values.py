@@ -11,6 +11,7 @@ from tests.oracle import (
     run,
     true_logps,
     truth,
+    with_bias,
     with_policies,
 )
 
@@ -28,6 +29,46 @@ def inputs_on(route, lengths, **sizes):
 def test_temperature_divides_the_logits(route):
     inputs = with_policies(inputs_on(route, [5, 8]), temperature=0.7)
     assert_close(fused(inputs, temperature=0.7), truth(inputs, temperature=0.7), route.tolerance)
+
+
+@pytest.mark.parametrize(("level", "std"), [("token", 2), ("token", 100), ("sequence", 2)])
+def test_a_head_with_a_bias_a_scale_and_a_cap(route, level, std):
+    head = {"temperature": 0.7, "logit_scale": 0.5, "softcap": std / 2}
+    inputs = with_policies(with_bias(inputs_on(route, [5, 8, 3], std=std)), **head)
+    inputs["advantages"][2] = 0
+    settings = {**head, "importance_level": level}
+    assert_close(fused(inputs, **settings), truth(inputs, **settings), route.tolerance)
+
+
+@pytest.mark.parametrize(("hidden", "vocab"), [(64, 128), (72, 131)])
+def test_without_tma(route, hidden, vocab):
+    inputs = inputs_on(route, [18, 3], seq_len=18, hidden=hidden, vocab=vocab, std=12)
+    found = fused(inputs, tma=False, chunk_tokens=18)
+    assert_close(found, truth(inputs), max(route.tolerance, 1e-3))
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+@pytest.mark.parametrize(("level", "beta"), [("token", 0), ("token", 0.3), ("sequence", 0.3)])
+def test_advantages_for_each_token_and_the_corrected_kl(route, level, beta, on_policy):
+    inputs = inputs_on(route, [5, 8], vocab=100)
+    advantages = torch.tensor([2.0, 0.0, -0.5, 1.0], device=route.device).repeat(2, 2)
+    inputs["advantages"] = advantages.masked_fill(inputs["mask"] == 0, torch.nan)
+    inputs |= {"old_logps": None} if on_policy else {}
+    settings = {"importance_level": level, "beta": beta, "use_bias_correction_kl": True}
+    settings["loss_type"] = "bnpo"
+    assert_close(fused(inputs, **settings), truth(inputs, **settings), route.tolerance)
+
+
+@pytest.mark.parametrize(("level", "beta"), [("token", 0), ("token", 0.1), ("sequence", 0)])
+def test_a_zero_advantage_hides_a_ratio_that_overflows(route, level, beta):
+    inputs, settings = (
+        inputs_on(route, [5, 8], vocab=100),
+        {"importance_level": level, "beta": beta},
+    )
+    inputs["advantages"][1] = 0
+    expected = truth(inputs, **settings)
+    inputs["old_logps"][1] = -1000
+    assert_close(fused(inputs, **settings), expected, route.tolerance)
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

@@ -1,4 +1,4 @@
-"""What `fused_grpo_loss` refuses."""
+"""How `fused_logprobs` and `fused_grpo_loss` read their arguments, and what they refuse."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlsweep.kernels.grpo.objective import Objective
+from rlsweep.kernels.grpo.sharded import gathered, is_sharded
 from rlsweep.kernels.grpo.workspace import Inputs
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -13,9 +14,47 @@ LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
 IMPORTANCE_LEVELS = ("token", "sequence")
 
 
-def check_inputs(inputs: Inputs, mask: Tensor, advantages: Tensor) -> None:
-    """All that the first GEMM relies on."""
-    hidden, weight, token_ids = inputs[:3]
+def read_inputs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    token_ids: Tensor,
+    mask: Tensor,
+    temperature: float,
+    logit_scale: float,
+    softcap: float | None,
+    accumulate_fp32: bool,
+    chunk_tokens: int | None,
+    tma: bool,
+) -> Inputs:
+    """Casts as autocast would, gathers DTensors, and checks all that the first GEMM relies on."""
+    if is_sharded(hidden):
+        raise ValueError("hidden must be this rank's own tensor, not a DTensor")
+    is_autocast = torch.is_autocast_enabled(hidden.device.type)
+    if is_autocast:
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    if is_sharded(weight):
+        weight = gathered(weight, hidden.dtype)  # as FSDP2's mixed precision casts it
+    elif is_autocast:
+        weight = weight.to(hidden.dtype)
+    if bias is not None:
+        bias = (gathered(bias, bias.dtype) if is_sharded(bias) else bias).contiguous()
+    _check_tensors(hidden, weight, bias, token_ids, mask)
+    _require_positive("temperature", temperature)
+    _require_positive("logit_scale", logit_scale)
+    _require_positive("softcap", softcap)
+    _require_positive("chunk_tokens", chunk_tokens)
+    if tma not in (True, False):
+        raise ValueError(f"tma must be True or False, not {tma!r}")
+    scale, cap = logit_scale / temperature, None if softcap is None else softcap / logit_scale
+    return Inputs(
+        hidden, weight.contiguous(), bias, token_ids, scale, cap, accumulate_fp32, chunk_tokens, tma
+    )
+
+
+def _check_tensors(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_ids: Tensor, mask: Tensor
+) -> None:
     if hidden.ndim != 3 or weight.ndim != 2 or hidden.shape[2] != weight.shape[1]:
         raise ValueError(
             "hidden must be [B, S, H] and weight [V, H], "
@@ -26,21 +65,29 @@ def check_inputs(inputs: Inputs, mask: Tensor, advantages: Tensor) -> None:
             "hidden and weight must both be bf16, fp16 or fp32, "
             f"not {hidden.dtype} and {weight.dtype}"
         )
+    if bias is not None and bias.dtype not in FLOAT_TYPES:
+        raise ValueError(f"bias must be bf16, fp16 or fp32, not {bias.dtype}")
     if token_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"token_ids must be int32 or int64, not {token_ids.dtype}")
     grid, device = hidden.shape[:2], hidden.device
-    _require_place("weight", weight, weight.shape, device)
-    _require_place("token_ids", token_ids, grid, device)
-    _require_place("mask", mask, grid, device)
-    _require_place("advantages", advantages, grid[:1], device)
-    _require_positive("temperature", inputs.temperature)
-    _require_positive("chunk_tokens", inputs.chunk_tokens)
+    require_place("weight", weight, weight.shape, device)
+    require_place("bias", bias, weight.shape[:1], device)
+    require_place("token_ids", token_ids, grid, device)
+    require_place("mask", mask, grid, device)
+
+
+def check_advantages(advantages: Tensor, mask: Tensor) -> None:
+    if advantages.shape not in (mask.shape[:1], mask.shape) or advantages.device != mask.device:
+        raise ValueError(
+            f"advantages must be {list(mask.shape[:1])} or {list(mask.shape)} on {mask.device}, "
+            f"not {list(advantages.shape)} on {advantages.device}"
+        )
 
 
 def check_objective(objective: Objective) -> None:
     mask = objective.raw_mask
-    _require_place("old_logps", objective.old_logps, mask.shape, mask.device)
-    _require_place("ref_logps", objective.ref_logps, mask.shape, mask.device)
+    require_place("old_logps", objective.old_logps, mask.shape, mask.device)
+    require_place("ref_logps", objective.ref_logps, mask.shape, mask.device)
     if objective.loss_type not in LOSS_TYPES:
         raise ValueError(f"loss_type must be one of {LOSS_TYPES}, not {objective.loss_type!r}")
     if objective.importance_level not in IMPORTANCE_LEVELS:
@@ -55,7 +102,7 @@ def check_objective(objective: Objective) -> None:
     _require_positive("max_completion_length", objective.max_completion_length)
 
 
-def _require_place(
+def require_place(
     name: str, tensor: Tensor | None, shape: torch.Size, device: torch.device
 ) -> None:
     if tensor is not None and (tensor.shape != shape or tensor.device != device):

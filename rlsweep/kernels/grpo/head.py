@@ -1,6 +1,7 @@
-"""The LM head, a chunk of tokens at a time: log-probs and, in the same pass, both gradients."""
+"""The LM head, a chunk of tokens at a time: log-probs and, in the same pass, the gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from rlsweep.kernels.grpo.objective import Objective
 from rlsweep.kernels.grpo.torch_workspace import VOCAB_BLOCK, TorchWorkspace
-from rlsweep.kernels.grpo.workspace import Inputs, Workspace
+from rlsweep.kernels.grpo.workspace import Inputs, Scores, Slopes, Workspace
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # by hidden, weight and bias
 
 
 def select_workspace(weight: Tensor) -> type[Workspace]:
@@ -31,30 +34,44 @@ def _workspace_of_gpu(device: torch.device) -> type[Workspace]:
 class Head:
     """One pass over a batch. Making it starts the first GEMM; all else waits until that runs."""
 
-    def __init__(self, inputs: Inputs, mask: Tensor, movers: Tensor | None, keep: bool) -> None:
-        """`keep` allows `differentiate`. Rows whose `movers` is zero are only scored."""
+    def __init__(
+        self,
+        inputs: Inputs,
+        mask: Tensor,
+        movers: Tensor | None = None,
+        keep: bool = False,
+        with_entropy: bool = False,
+        slopes: Slopes | None = None,
+    ) -> None:
+        """`keep` is for `differentiate`, which only scores the tokens whose `movers` is zero."""
         self.inputs = inputs
-        self._space = select_workspace(inputs.weight)(inputs, keep)
+        self._space = select_workspace(inputs.weight)(inputs, keep, with_entropy, slopes)
         self._space.start(mask, movers)
 
     @cached_property
     def logps(self) -> Tensor:
         return self.inputs.weight.new_zeros(self.inputs.token_ids.shape, dtype=torch.float32)
 
-    def score(self) -> None:
+    def score(self) -> Scores:
+        entropy = torch.zeros_like(self.logps) if self._space.with_entropy else None
+        scores = Scores(self.logps, torch.zeros_like(self.logps), entropy)
         live, _ = self._space.listed()
         for chunk in self._exponentiated(live, first_is_done=True):
-            self._space.write_logps(chunk, self.logps)
+            self._space.write_scores(chunk, scores)
+        return scores
 
     def differentiate(
-        self, source: Objective | Tensor, needs_hidden: bool, needs_weight: bool
-    ) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
-        """From an objective or from [B, S] slopes: the slopes, and the gradients asked for."""
-        space = self._space
+        self, source: Objective | Tensor, needs: Sequence[bool]
+    ) -> tuple[Tensor, Gradients]:
+        """From an objective or from [B, S] slopes: the slopes, and the gradients in `needs`."""
+        space, bias, (needs_hidden, needs_weight, needs_bias) = self._space, self.inputs.bias, needs
         slopes, pulls = torch.zeros_like(self.logps), torch.empty_like(self.logps)
         live, idle = space.listed()
         for index, chunk in enumerate(self._exponentiated(live, first_is_done=True)):
             space.weigh_rows(chunk, source, self.logps, slopes, pulls)
+            if needs_bias:
+                exps = space.exps_of(len(chunk))
+                self._bias_total.add_(space.spread_of(chunk).to(exps.dtype) @ exps)
             if isinstance(source, Objective) and source.can_flatten_tokens:
                 space.pack()
             if needs_hidden:
@@ -65,17 +82,21 @@ class Head:
                 _add_product(self._total, space.exps_of(used).T, space.rows[:used], index == 0)
         space.exps = None  # scoring does without, and an fp32 total is about to be copied
         for chunk in self._exponentiated(idle, first_is_done=False):
-            space.write_logps(chunk, self.logps)
+            space.write_scores(chunk, Scores(self.logps))
 
-        grad_hidden = self._grad_hidden if needs_hidden else None
-        if not needs_weight:
-            return slopes, (grad_hidden, None)
-        if len(live):
-            # The targets' part, usually the largest, escapes the rounding of the sum over chunks.
-            space.add_target_rows(live, pulls, self._total)
-        else:
-            self._total.zero_()
-        return slopes, (grad_hidden, self._total.to(self.inputs.weight.dtype))
+        grad_weight = grad_bias = None
+        if needs_weight:
+            if len(live):
+                # The targets' part, usually the largest, escapes the rounding of the chunks' sum.
+                space.add_target_rows(live, pulls, self._total)
+            else:
+                self._total.zero_()
+            grad_weight = self._total.to(self.inputs.weight.dtype)
+        if needs_bias and bias is not None:
+            targets = self.inputs.token_ids.take(live)
+            grad_bias = self._bias_total.index_put_((targets,), pulls.take(live), accumulate=True)
+            grad_bias = grad_bias.to(bias.dtype)
+        return slopes, (self._grad_hidden if needs_hidden else None, grad_weight, grad_bias)
 
     def evaluate(self, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         return self._space.evaluate(objective, self.logps)
@@ -90,11 +111,25 @@ class Head:
         dtype = torch.float32 if self.inputs.accumulate_fp32 else self.inputs.weight.dtype
         return torch.empty_like(self.inputs.weight, dtype=dtype)
 
+    @cached_property
+    def _bias_total(self) -> Tensor:
+        return self.inputs.weight.new_zeros(len(self.inputs.weight), dtype=torch.float32)
+
     def _exponentiated(self, positions: Tensor, first_is_done: bool) -> Iterator[Tensor]:
         for index, chunk in enumerate(self._space.split(positions)):
             if index or not first_is_done:
                 self._space.exponentiate(chunk)
             yield chunk
+
+
+def recompute_gradients(inputs: Inputs, slopes: Slopes, needs: Sequence[bool]) -> Gradients:
+    head = Head(inputs, slopes.values, keep=True, slopes=slopes)
+    return head.differentiate(slopes.values, needs)[1]
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:

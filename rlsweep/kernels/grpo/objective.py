@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 
-def is_per_token(importance_level: str, old_logps: Tensor | None) -> bool:
-    """Whether a token's derivative is known from its own log-prob alone."""
-    return importance_level == "token" or old_logps is None
+def is_per_token(importance_level: str, old_logps: Tensor | None, advantages: Tensor) -> bool:
+    """Whether a token's derivative is known from its own log-prob and advantage alone."""
+    return importance_level == "token" or (old_logps is None and advantages.ndim == 1)
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Objective:
     """Everything but the log-probs. `positions` index the flattened [B, S] grid."""
 
     raw_mask: Tensor  # [B, S], of any type
-    advantages: Tensor  # [B]; these three are contiguous fp32
+    advantages: Tensor  # [B] or [B, S]; these three are contiguous fp32
     old_logps: Tensor | None  # [B, S]
     ref_logps: Tensor | None  # [B, S]
     epsilon_low: float
@@ -27,10 +27,11 @@ class Objective:
     importance_level: str
     max_completion_length: int | None
     num_items_in_batch: float | Tensor | None
+    use_bias_correction_kl: bool
 
     @property
     def is_per_token(self) -> bool:
-        return is_per_token(self.importance_level, self.old_logps)
+        return is_per_token(self.importance_level, self.old_logps, self.advantages)
 
     @property
     def can_flatten_tokens(self) -> bool:
@@ -45,47 +46,60 @@ class Objective:
             for grid in (self.old_logps, self.ref_logps)
         )
         ratio = torch.ones_like(logps) if old is None else (logps - old).exp()
-        return self._slope(logps, ratio, self.advantages[rows], ref) * self.row_weights[rows]
+        slope = self._policy_slope(ratio, self._token_advantages.take(positions))
+        if self.beta and ref is not None:
+            slope = slope + self._kl_slope(ref - logps, ratio)
+        return slope * self.row_weights[rows]
 
     def derivative(self, logps: Tensor) -> Tensor:
         """d loss / d logps for the whole batch."""
-        # A sequence's ratio feeds n tokens and takes 1/n from each, so one formula serves both.
-        slope = self._slope(logps, self._ratio(logps), self.advantages[:, None], self.ref_logps)
+        token_ratio, ratio = self._ratios(logps)
+        slope = self._policy_slope(ratio, self._token_advantages)
+        if self.importance_level == "sequence":
+            slope = self._row_means(slope)  # its ratio feeds n tokens, and takes 1/n from each
+        if self.beta and self.ref_logps is not None:
+            slope = slope + self._kl_slope(self.ref_logps - logps, token_ratio)
         return torch.where(self.mask, slope * self.row_weights[:, None], 0.0)
 
     def evaluate(self, logps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, and the means over unmasked tokens of being clipped and of the KL term."""
-        advantages = self.advantages[:, None]
-        ratio = self._ratio(logps)
+        advantages = self._token_advantages
+        token_ratio, ratio = self._ratios(logps)
         clipped = self._clipped(ratio, advantages)
         bounded = ratio.clamp(1 - self.epsilon_low, 1 + self.epsilon_high)
-        terms = -advantages * torch.where(clipped, bounded, ratio)
+        # Zero times an overflowed ratio would be NaN.
+        terms = -advantages * torch.where(clipped | (advantages == 0), bounded, ratio)
         kl = logps.new_zeros(())
         if self.ref_logps is not None:
             gap = torch.where(self.mask, self.ref_logps - logps, 0.0)
             k3 = gap.expm1() - gap
+            if self.use_bias_correction_kl:
+                k3 = k3 * token_ratio
             kl = k3.sum() / self._tokens
             if self.beta:
                 terms = terms + self.beta * k3
         loss = torch.where(self.mask, terms * self.row_weights[:, None], 0.0).sum()
         return loss, (clipped & self.mask).sum() / self._tokens, kl
 
-    def _slope(
-        self, logps: Tensor, ratio: Tensor, advantages: Tensor, ref_logps: Tensor | None
-    ) -> Tensor:
-        slope = (-advantages * ratio).masked_fill(self._clipped(ratio, advantages), 0.0)
-        if self.beta and ref_logps is not None:
-            slope = slope - self.beta * (ref_logps - logps).expm1()
-        return slope
+    def _policy_slope(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        is_flat = self._clipped(ratio, advantages) | (advantages == 0)
+        return (-advantages * ratio).masked_fill(is_flat, 0.0)
 
-    def _ratio(self, logps: Tensor) -> Tensor:
-        if self.old_logps is None:
-            # One, except that a NaN log-prob still reaches the loss.
-            return (logps - logps).exp()
-        log_ratio = torch.where(self.mask, logps - self.old_logps, 0.0)
-        if self.importance_level == "sequence":
-            log_ratio = (log_ratio.sum(1) / self._lengths)[:, None]
-        return log_ratio.exp()
+    def _kl_slope(self, gap: Tensor, token_ratio: Tensor) -> Tensor:
+        return -self.beta * (token_ratio * gap if self.use_bias_correction_kl else gap.expm1())
+
+    def _ratios(self, logps: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's own ratio, and the one at the importance level."""
+        # On-policy they are one, except that a NaN log-prob still reaches the loss.
+        old_logps = logps if self.old_logps is None else self.old_logps
+        log_ratio = torch.where(self.mask, logps - old_logps, 0.0)
+        ratio = log_ratio.exp()
+        return ratio, ratio if self.importance_level == "token" else self._row_means(
+            log_ratio
+        ).exp()
+
+    def _row_means(self, values: Tensor) -> Tensor:
+        return (torch.where(self.mask, values, 0.0).sum(1) / self._lengths)[:, None]
 
     def _clipped(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         # Zero advantages have no side to clip on.
@@ -97,6 +111,11 @@ class Objective:
     @cached_property
     def mask(self) -> Tensor:
         return self.raw_mask.bool()
+
+    @cached_property
+    def _token_advantages(self) -> Tensor:
+        advantages = self.advantages if self.advantages.ndim == 2 else self.advantages[:, None]
+        return advantages.expand(self.mask.shape)
 
     @cached_property
     def _lengths(self) -> Tensor:
@@ -117,4 +136,4 @@ class Objective:
             normaliser = batch_size * (self.max_completion_length or seq_len)
         elif self.loss_type == "dapo" and self.num_items_in_batch is not None:
             normaliser = self.num_items_in_batch
-        return (torch.zeros_like(self.advantages) + normaliser).clamp(min=1).reciprocal()
+        return (self.advantages.new_zeros(batch_size) + normaliser).clamp(min=1).reciprocal()

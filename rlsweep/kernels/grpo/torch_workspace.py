@@ -1,18 +1,21 @@
 """The chunk's steps in plain PyTorch, for any device and type."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from rlsweep.kernels.grpo.objective import Objective
-from rlsweep.kernels.grpo.workspace import Workspace
+from rlsweep.kernels.grpo.workspace import Scores, Workspace
 
 VOCAB_BLOCK = 4096
 
 
 class TorchWorkspace(Workspace):
     def start(self, mask: Tensor, movers: Tensor | None) -> None:
-        self._counted = mask.bool()
-        self._live = self._counted if movers is None else self._counted & movers.bool()[:, None]
+        self._live = self._counted = mask.bool()
+        if movers is not None:
+            self._live = self._counted & (movers[:, None] if movers.ndim == 1 else movers).bool()
 
     def listed(self) -> tuple[Tensor, Tensor]:
         live, idle = (m.flatten().nonzero()[:, 0] for m in (self._live, self._counted ^ self._live))
@@ -25,15 +28,30 @@ class TorchWorkspace(Workspace):
         self._origins = torch.arange(len(rows), device=rows.device)  # of the rows in use
         self._targets = self.token_ids.take(positions).long()
         target_rows = self.weight.index_select(0, self._targets).float()
-        target_logits = self.scale * torch.linalg.vecdot(rows, target_rows)
-        self._sums, peaks = self._sweep(rows, target_logits)
-        self._raised = torch.where(peaks > self.headroom, peaks, 0.0)
-        if self._raised.any():
-            self._sums, _ = self._sweep(rows, target_logits + self._raised)
+        products = torch.linalg.vecdot(rows, target_rows)
+        if self.bias is not None:
+            products += self.bias[self._targets]
+        target_logits, self._target_bend = self._logits_of(products)
+        if self.exps is None:
+            self._score(rows, target_logits)
+        elif self.lifts is not None:
+            self._raised = self.lifts.take(positions)
+            self._sums, _ = self._sweep(rows, target_logits + self._raised, positions)
+        else:
+            self._sums, peaks = self._sweep(rows, target_logits, positions)
+            self._raised = torch.where(peaks > self.headroom, peaks, 0.0)
+            if self._raised.any():
+                self._sums, _ = self._sweep(rows, target_logits + self._raised, positions)
 
-    def write_logps(self, positions: Tensor, logps: Tensor) -> None:
-        # Summing without the target keeps 1 - p exact for confident tokens.
-        logps.put_(positions, -torch.nn.functional.softplus(self._sums.log() + self._raised))
+    def write_scores(self, positions: Tensor, scores: Scores) -> None:
+        logp, lift = self._logps(), self._raised
+        scores.logps.put_(positions, logp)
+        if scores.lifts is not None:
+            scores.lifts.put_(positions, lift)
+        if scores.entropy is not None:
+            own = (-lift).exp()
+            mean_exponent = (self._moments - lift * own) / (self._sums + own)
+            scores.entropy.put_(positions, -logp - lift - mean_exponent)
 
     def weigh_rows(
         self,
@@ -43,16 +61,21 @@ class TorchWorkspace(Workspace):
         slopes: Tensor,
         pulls: Tensor,
     ) -> None:
-        self.write_logps(positions, logps)
-        logp = logps.take(positions)
+        logp = self._logps()
+        logps.put_(positions, logp)
         if isinstance(source, Tensor):
             slope = source.take(positions)
         else:
             slope = source.derivative_at(logp, positions)
         slopes.put_(positions, slope)
-        pulls.put_(positions, -self.scale * slope * logp.expm1())
+        miss = -logp.expm1() if self.blend is None else self.blend[2].take(positions)
+        pull = self.scale * slope * miss
+        pulls.put_(positions, pull if self._target_bend is None else pull * self._target_bend)
         self._spread = -self.scale * slope / (self._sums + (-self._raised).exp())
         self.rows[: len(positions)].mul_(self._spread[:, None])
+
+    def spread_of(self, positions: Tensor) -> Tensor:
+        return self._spread
 
     def pack(self) -> None:
         flat = self._spread == 0
@@ -90,19 +113,53 @@ class TorchWorkspace(Workspace):
         if factor.item() != 1:
             tensor.mul_(factor.item())
 
-    def _sweep(self, rows: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-        """Fills `exps` from fp32 logits; returns its rows' sums and largest exponents."""
+    def _logps(self) -> Tensor:
+        # Summing without the target keeps 1 - p exact for confident tokens.
+        return -torch.nn.functional.softplus(self._sums.log() + self._raised)
+
+    def _score(self, rows: Tensor, target_logits: Tensor) -> None:
+        """An online softmax. The moments are the sums of exps times their exponents."""
+        lifts, sums, moments = rows.new_zeros(3, len(rows))
+        for _, exponents, _ in self._blocks(rows, target_logits):
+            drop = (lifts - exponents.amax(1)).clamp_(max=0)
+            lifts = lifts - drop
+            exps = exponents.sub_(lifts[:, None]).exp_()
+            if self.with_entropy:
+                moments = (moments + sums * drop) * drop.exp() + exps.xlogy(exps).sum(1)
+            sums = sums * drop.exp() + exps.sum(1)
+        self._raised, self._sums, self._moments = lifts, sums, moments
+
+    def _sweep(self, rows: Tensor, shift: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Fills `exps`; returns its rows' sums and largest exponents."""
         sums, peaks = torch.zeros_like(shift), torch.zeros_like(shift)
-        for start in range(0, self.vocab_size, VOCAB_BLOCK):
-            block = self.weight[start : start + VOCAB_BLOCK].float()
-            columns = torch.arange(start, start + len(block), device=rows.device)
-            exponents = torch.addmm(shift[:, None], rows, block.T, beta=-1, alpha=self.scale)
-            exponents.masked_fill_(columns == self._targets[:, None], -torch.inf)
+        for columns, exponents, bend in self._blocks(rows, shift):
             peaks = torch.maximum(peaks, exponents.amax(1))
-            sums += exponents.exp_().sum(1)
-            if self.exps is not None:
-                self.exps[: len(rows), start : start + len(block)] = exponents
+            exps = exponents.exp_()
+            sums += exps.sum(1)
+            if self.blend is not None:
+                constant, linear, _ = self.blend.flatten(1)[:, positions, None]
+                exps = constant * exps + linear * exps.xlogy(exps)
+            self.exps_of(len(rows))[:, columns] = exps if bend is None else exps * bend
         return sums, peaks
+
+    def _blocks(self, rows: Tensor, shift: Tensor) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Blocks of the vocabulary: their fp32 exponents, and the cap's derivative there."""
+        for start in range(0, self.vocab_size, VOCAB_BLOCK):
+            columns = slice(start, min(start + VOCAB_BLOCK, self.vocab_size))
+            products = rows @ self.weight[columns].float().T
+            if self.bias is not None:
+                products += self.bias[columns]
+            logits, bend = self._logits_of(products)
+            ids = torch.arange(start, columns.stop, device=rows.device)
+            logits.masked_fill_(ids == self._targets[:, None], -torch.inf)
+            yield columns, logits.sub_(shift[:, None]), bend
+
+    def _logits_of(self, products: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Overwrites the products. Also returns the cap's derivative."""
+        if self.cap is None:
+            return products.mul_(self.scale), None
+        bend = 1 - products.div_(self.cap).tanh_().square()
+        return products.mul_(self.scale * self.cap), bend
 
     def _rows_at(self, positions: Tensor) -> Tensor:
         # Flattening first would copy all of a sliced `hidden`.

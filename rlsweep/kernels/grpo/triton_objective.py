@@ -16,10 +16,13 @@ def token_terms(
     lowest_ratio: float,
     highest_ratio: float,
     beta: float,
+    ADVANTAGES_PER_TOKEN: tl.constexpr,
+    CORRECTS_KL: tl.constexpr,
     seq_len: int,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Each token's part of the loss, its slope, whether it is clipped, and its k3."""
-    advantage = tl.load(advantages + position // seq_len, inside, 0.0)
+    row = position // seq_len
+    advantage = tl.load(advantages + (position if ADVANTAGES_PER_TOKEN else row), inside, 0.0)
     old = logp
     if old_logps is not None:
         old = tl.load(old_logps + position, inside, 0.0)
@@ -28,7 +31,9 @@ def token_terms(
         (advantage > 0) & (ratio > highest_ratio),
         (advantage < 0) & (ratio < lowest_ratio),
     )
-    term = -advantage * tl.where(above, highest_ratio, tl.where(below, lowest_ratio, ratio))
+    # Zero times an overflowed ratio would be NaN.
+    is_held = (advantage >= 0) & (ratio > highest_ratio)
+    term = -advantage * tl.where(is_held, highest_ratio, tl.where(below, lowest_ratio, ratio))
     slope = tl.where(above | below, 0.0, term)
     k3 = tl.zeros_like(logp)
     if ref_logps is not None:
@@ -36,10 +41,13 @@ def token_terms(
         # By its series near zero, where exp(gap) - 1 - gap would be all rounding.
         series = gap * gap * (1 / 2 + gap * (1 / 6 + gap * (1 / 24 + gap / 120)))
         k3 = tl.where(tl.abs(gap) < 0.1, series, tl.exp(gap) - 1 - gap)
+        fall = k3 + gap  # minus the derivative of k3 by the log-prob
+        if CORRECTS_KL:
+            k3, fall = k3 * ratio, gap * ratio
         if beta != 0:
             term += beta * k3
-            slope -= beta * (k3 + gap)
-    weight = tl.load(row_weights + position // seq_len, inside, 0.0)
+            slope -= beta * fall
+    weight = tl.load(row_weights + row, inside, 0.0)
     return term * weight, slope * weight, above | below, k3
 
 
@@ -58,6 +66,8 @@ def evaluate(
     lowest_ratio: float,
     highest_ratio: float,
     beta: float,
+    ADVANTAGES_PER_TOKEN: tl.constexpr,
+    CORRECTS_KL: tl.constexpr,
     seq_len: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -70,7 +80,8 @@ def evaluate(
         counted = tl.load(mask + position, inside, 0) != 0
         term, _, clipped, k3 = token_terms(
             tl.load(logps + position, inside, 0.0), position, inside, advantages, row_weights,
-            old_logps, ref_logps, lowest_ratio, highest_ratio, beta, seq_len,
+            old_logps, ref_logps, lowest_ratio, highest_ratio, beta,
+            ADVANTAGES_PER_TOKEN, CORRECTS_KL, seq_len,
         )  # fmt: skip
         terms += tl.where(counted, term, 0.0)
         k3s += tl.where(counted, k3, 0.0)

@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from rlsweep.kernels.grpo.triton_objective import token_terms
-from rlsweep.kernels.grpo.triton_stats import COUNT, ORIGIN, RAISED, SPREAD, SUMS, TARGET, integers
+from rlsweep.kernels.grpo.triton_stats import (
+    COUNT,
+    ORIGIN,
+    RAISED,
+    SPREAD,
+    SUMS,
+    TARGET,
+    TARGET_LOGIT,
+    cap_derivative,
+    integers,
+)
 
 
 @triton.jit(do_not_specialize=["capacity", "seq_len"])
@@ -17,6 +27,8 @@ def weigh_rows(
     slopes: tl.tensor,
     pulls: tl.tensor,
     scale: float,
+    cap: float | None,
+    given_misses: tl.tensor,
     given_slopes: tl.tensor,
     advantages: tl.tensor,
     row_weights: tl.tensor,
@@ -25,6 +37,8 @@ def weigh_rows(
     lowest_ratio: float,
     highest_ratio: float,
     beta: float,
+    ADVANTAGES_PER_TOKEN: tl.constexpr,
+    CORRECTS_KL: tl.constexpr,
     seq_len: int,
     HIDDEN: tl.constexpr,
     PARTS: tl.constexpr,
@@ -34,13 +48,24 @@ def weigh_rows(
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     inside = index < tl.load(integers(stats) + COUNT * capacity)
     position = tl.load(positions + index, inside, 0)
-    logp, miss, total = _softmax_of(stats, capacity, index, inside, PARTS, BLOCK)
+    others = tl.zeros((TOKENS,), tl.float32)
+    for first in range(0, PARTS, BLOCK):
+        part = first + tl.arange(0, BLOCK)[:, None]
+        sums = tl.load(stats + (part + SUMS) * capacity + index, (part < PARTS) & inside, 0.0)
+        others += tl.sum(sums, 0)
+    logp, miss, total = _softmax_of(others, tl.load(stats + RAISED * capacity + index, inside, 0.0))
+    if given_misses is not None:
+        miss = tl.load(given_misses + position)
+    if cap is not None:
+        target_logit = tl.load(stats + TARGET_LOGIT * capacity + index, inside, 0.0)
+        miss *= cap_derivative(target_logit / scale, cap)
     if given_slopes is not None:
         slope = tl.load(given_slopes + position)
     else:
         _, slope, _, _ = token_terms(
             logp, position, inside, advantages, row_weights,
-            old_logps, ref_logps, lowest_ratio, highest_ratio, beta, seq_len,
+            old_logps, ref_logps, lowest_ratio, highest_ratio, beta,
+            ADVANTAGES_PER_TOKEN, CORRECTS_KL, seq_len,
         )  # fmt: skip
     spread = -scale * slope / total
     tl.store(logps + position, logp, inside)
@@ -55,37 +80,50 @@ def weigh_rows(
 
 
 @triton.jit(do_not_specialize=["capacity"])
-def write_logps(
+def write_scores(
     positions: tl.tensor,
     stats: tl.tensor,
     capacity: int,
+    peaks: tl.tensor,
+    moments: tl.tensor,
     logps: tl.tensor,
+    lifts: tl.tensor,
+    entropy: tl.tensor,
     PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Joins the tiles of the SCORE pass, as an online softmax does."""
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     inside = index < tl.load(integers(stats) + COUNT * capacity)
-    logp, _, _ = _softmax_of(stats, capacity, index, inside, PARTS, BLOCK)
-    tl.store(logps + tl.load(positions + index, inside), logp, inside)
+    lift, others = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.float32)
+    moment = tl.zeros((TOKENS,), tl.float32)
+    for start in range(0, PARTS, BLOCK):
+        part = start + tl.arange(0, BLOCK)[:, None]
+        place, present = part * capacity + index, (part < PARTS) & inside
+        peak = tl.load(peaks + place, present, 0.0)
+        sums = tl.load(stats + SUMS * capacity + place, present, 0.0)
+        drop = tl.minimum(lift - tl.max(peak, 0), 0.0)
+        lift -= drop
+        peak -= lift[None, :]
+        if entropy is not None:
+            own = tl.load(moments + place, present, 0.0) + sums * peak
+            moment = (moment + others * drop) * tl.exp(drop) + tl.sum(own * tl.exp(peak), 0)
+        others = others * tl.exp(drop) + tl.sum(sums * tl.exp(peak), 0)
+
+    logp, _, total = _softmax_of(others, lift)
+    position = tl.load(positions + index, inside, 0)
+    tl.store(logps + position, logp, inside)
+    if lifts is not None:
+        tl.store(lifts + position, lift, inside)
+    if entropy is not None:
+        mean_exponent = (moment - lift * tl.exp(-lift)) / total
+        tl.store(entropy + position, -logp - lift - mean_exponent, inside)
 
 
 @triton.jit
-def _softmax_of(
-    stats: tl.tensor,
-    capacity: int,
-    index: tl.tensor,
-    inside: tl.tensor,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _softmax_of(others: tl.tensor, lift: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The target's log-prob, 1 - its probability, and the sum of exps."""
-    others = tl.zeros(index.shape, tl.float32)
-    for start in range(0, PARTS, BLOCK):
-        part = start + tl.arange(0, BLOCK)[:, None]
-        sums = tl.load(stats + (part + SUMS) * capacity + index, (part < PARTS) & inside, 0.0)
-        others += tl.sum(sums, 0)
-    lift = tl.load(stats + RAISED * capacity + index, inside, 0.0)
     total = others + tl.exp(-lift)
     miss = others / total
     # log(1 - miss) by its series for confident tokens, where `total` has lost the digits.

@@ -5,7 +5,7 @@ The GPU idles until the first GEMM is launched, and every allocation or launch b
 device; the host learns the number while it runs.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +14,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rlsweep.kernels.grpo import triton_gather, triton_objective, triton_pack, triton_rows
 from rlsweep.kernels.grpo.objective import Objective
-from rlsweep.kernels.grpo.triton_gemm import PASSES, exp_gemm
+from rlsweep.kernels.grpo.triton_gemm import LIFTED, RAISE, REDO, SCORE, TRY, exp_gemm
 from rlsweep.kernels.grpo.triton_launch import launch, own_readback
-from rlsweep.kernels.grpo.triton_stats import SUMS
-from rlsweep.kernels.grpo.workspace import TILE_TOKENS, Inputs, Workspace, blocks
+from rlsweep.kernels.grpo.triton_stats import SPREAD, SUMS
+from rlsweep.kernels.grpo.workspace import TILE_TOKENS, Inputs, Scores, Slopes, Workspace, blocks
 
 ROW_BLOCK = 1024
 SCAN_PROGRAMS = 1024
 WEIGHED_TOKENS = 8
+PART_BLOCK = 256
 VOCAB_PARTS = 4
 LEAD_SHARE = 8  # an eighth
 COPY_BLOCK = 4096
@@ -35,28 +36,35 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int
+    tma: bool = True
 
 
 @cache
-def tiling_for(device: torch.device) -> Tiling:
+def tiling_for(device: torch.device, tma: bool = True) -> Tiling:
     properties = torch.cuda.get_device_properties(device)
-    if properties.major == 9:
-        return Tiling(128, 256, 64, warps=8, stages=4, programs=properties.multi_processor_count)
-    # Untuned: small enough for the shared memory of any GPU since Ampere.
-    return Tiling(128, 128, 32, warps=8, stages=3, programs=2 * properties.multi_processor_count)
+    major, processors = properties.major, properties.multi_processor_count
+    if torch.version.hip or major > 9:
+        # Untuned: small enough for any shared memory.
+        return Tiling(128, 128, 32, 8, 3, 2 * processors, tma and not torch.version.hip)
+    # A stage takes 48 KiB, and before Hopper the last needs none. Only sm_80 has room for three.
+    stages = 4 if properties.minor == 0 else 3
+    return Tiling(128, 256, 64, 8, stages, processors, tma and major == 9)
 
 
 class TritonWorkspace(Workspace):
-    def __init__(self, inputs: Inputs, keep_exps: bool) -> None:
-        super().__init__(inputs, keep_exps)
+    def __init__(
+        self, inputs: Inputs, keep_exps: bool, with_entropy: bool, slopes: Slopes | None
+    ) -> None:
+        super().__init__(inputs, keep_exps, with_entropy, slopes)
         device = self.weight.device
-        self._tiling, self._counts = tiling_for(device), own_readback(device)
+        self._tiling, self._counts = tiling_for(device, inputs.tma), own_readback(device)
         self._parts = blocks(self.vocab_size, self._tiling.vocab)
         height = SUMS.value + self._parts
         self._stats = self.weight.new_empty(height, self.capacity, dtype=torch.float32)
         self._source = (
-            self.hidden, self.weight, self.token_ids, self.rows, self._stats, self.capacity,
-            self.scale, self.hidden.shape[1], *self.hidden.stride(), *self.token_ids.stride(),
+            self.hidden, self.weight, self.bias, self.token_ids, self.rows, self._stats,
+            self.capacity, self.scale, self.cap,
+            self.hidden.shape[1], *self.hidden.stride(), *self.token_ids.stride(),
             self.vocab_size, self.hidden_size, ROW_BLOCK,
         )  # fmt: skip
 
@@ -66,11 +74,12 @@ class TritonWorkspace(Workspace):
         self._found = mask.new_empty(2, size, dtype=torch.int64)
         launch(
             triton_gather.list_and_gather, (max(1, blocks(size, span)), 1),
-            mask.contiguous(), movers, self._found, self._counts.buffer, size, span, TILE_TOKENS,
+            mask.contiguous(), movers, self._found, self._counts.buffer, size, span,
+            movers is not None and movers.ndim == 2, TILE_TOKENS,
             *self._source, sanitize_overflow=False,
         )  # fmt: skip
         self._counts.mark_written()
-        self._multiply()
+        self._multiply(self._found)
 
     def listed(self) -> tuple[Tensor, Tensor]:
         live, idle = self._counts.read()
@@ -79,13 +88,13 @@ class TritonWorkspace(Workspace):
     def exponentiate(self, positions: Tensor) -> None:
         grid = (len(positions), 1)
         launch(triton_gather.gather, grid, positions, *self._source, sanitize_overflow=False)
-        self._multiply()
+        self._multiply(positions)
 
-    def write_logps(self, positions: Tensor, logps: Tensor) -> None:
+    def write_scores(self, positions: Tensor, scores: Scores) -> None:
         launch(
-            triton_rows.write_logps, (blocks(len(positions), WEIGHED_TOKENS), 1),
-            positions, self._stats, self.capacity, logps,
-            self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
+            triton_rows.write_scores, (blocks(len(positions), WEIGHED_TOKENS), 1),
+            positions, self._stats, self.capacity, *self._peaks_and_moments, *scores,
+            self._parts, WEIGHED_TOKENS, PART_BLOCK, num_warps=8,
         )  # fmt: skip
 
     def weigh_rows(
@@ -96,15 +105,18 @@ class TritonWorkspace(Workspace):
         slopes: Tensor,
         pulls: Tensor,
     ) -> None:
-        slope_arguments: tuple[Any, ...] = (source, None, None, None, None, 0.0, 0.0, 0.0)
+        slope_arguments: tuple[Any, ...] = (source, *[None] * 4, 0.0, 0.0, 0.0, False, False)
         if isinstance(source, Objective):
             slope_arguments = (None, *_arguments_of(source))
         launch(
             triton_rows.weigh_rows, (blocks(len(positions), WEIGHED_TOKENS), 1),
             positions, self._stats, self.capacity, self.rows, logps, slopes, pulls, self.scale,
-            *slope_arguments, logps.shape[1],
-            self.hidden_size, self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
+            self.cap, None if self.blend is None else self.blend[2], *slope_arguments,
+            logps.shape[1], self.hidden_size, self._parts, WEIGHED_TOKENS, ROW_BLOCK, num_warps=8,
         )  # fmt: skip
+
+    def spread_of(self, positions: Tensor) -> Tensor:
+        return self._stats[SPREAD.value, : len(positions)]
 
     def pack(self) -> None:
         assert self.exps is not None
@@ -168,20 +180,42 @@ class TritonWorkspace(Workspace):
         programs = 8 * tiling_for(tensor.device).programs
         triton_rows.scale_unless_one[(programs,)](tensor, factor, tensor.numel(), 4 * ROW_BLOCK)
 
-    def _multiply(self) -> None:
+    @cached_property
+    def _peaks_and_moments(self) -> tuple[Tensor, Tensor | None]:
+        """Beside each tile's sum: its largest exponent, and its sum of exps times exponents."""
+        peaks = self._stats.new_empty(self._parts, self.capacity)
+        return peaks, torch.empty_like(peaks) if self.with_entropy else None
+
+    def _multiply(self, positions: Tensor) -> None:
         tiling, self._is_packed = self._tiling, False
-        tiles = (
-            _tiles_of(self.rows, tiling.tokens, tiling.depth),
-            _tiles_of(self.weight, tiling.vocab, tiling.depth),
-            None if self.exps is None else _tiles_of(self.exps, tiling.tokens, tiling.vocab // 2),
+        passes: tuple[Any, ...] = (TRY, RAISE, REDO)
+        per_tile: tuple[Tensor | None, ...] = (None, None)
+        if self.exps is None:
+            passes, per_tile = (SCORE,), self._peaks_and_moments
+        elif self.lifts is not None:
+            passes, blend = (LIFTED,), (None, None) if self.blend is None else self.blend[:2]
+            launch(
+                triton_gather.gather_known, (blocks(self.capacity, ROW_BLOCK), 1),
+                positions, self._stats, self.capacity, self.lifts, *blend, ROW_BLOCK,
+            )  # fmt: skip
+        matrices = (
+            self._tiles_of(self.rows, tiling.tokens, tiling.depth),
+            self._tiles_of(self.weight, tiling.vocab, tiling.depth),
+            self._tiles_of(self.exps, tiling.tokens, tiling.vocab // 2),
         )
-        for which in PASSES:
+        for which in passes:
             launch(
                 exp_gemm, (tiling.programs, 1),
-                *tiles, self._stats, self.capacity, self.scale, self.headroom,
-                self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs, which,
+                *matrices, self.bias, *per_tile, self._stats, self.capacity, self.scale, self.cap,
+                self.headroom, self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs,
+                tiling.tma, self.blend is not None, which.value,
                 num_warps=tiling.warps, num_stages=tiling.stages,
             )  # fmt: skip
+
+    def _tiles_of(self, matrix: Tensor | None, height: int, width: int) -> Any:
+        if matrix is None or not self._tiling.tma:
+            return matrix
+        return TensorDescriptor.from_tensor(matrix, [height, width])
 
     def _vocab_parts(self, tokens: int, vocab_size: int) -> int:
         """`exps @ weight` has few, long tiles; where they leave SMs idle, its sum is split."""
@@ -197,8 +231,5 @@ def _arguments_of(objective: Objective) -> tuple[Any, ...]:
     return (
         objective.advantages, objective.row_weights, objective.old_logps, objective.ref_logps,
         1.0 - objective.epsilon_low, 1.0 + objective.epsilon_high, float(objective.beta),
+        objective.advantages.ndim == 2, objective.use_bias_correction_kl,
     )  # fmt: skip
-
-
-def _tiles_of(matrix: Tensor, height: int, width: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [height, width])
