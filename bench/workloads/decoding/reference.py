@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from bench.backends.torch.compare import exact_fp32, named_errors
@@ -18,6 +19,8 @@ from bench.workloads.decoding.routing import REROUTED_SHARE, TieDetector
 REMEMBERED_BYTES = 2**31  # of host memory; rows and decoders often agree on their tokens
 LIKELY_TOKENS = 32
 BLOCK_STEPS = 64
+# cuDNN's attention would build a plan for each row's length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Expected(NamedTuple):
@@ -39,7 +42,8 @@ class Reference:
     def plain_logits(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> Tensor:
         """In the model's own data type, on its device."""
         ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._model.device)
-        logits: Tensor = self._model(ids, use_cache=False, logits_to_keep=len(tokens)).logits
+        with sdpa_kernel(ATTENTION):
+            logits: Tensor = self._model(ids, use_cache=False, logits_to_keep=len(tokens)).logits
         return logits[0, -len(tokens) :]
 
     def _expect(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> Expected:
