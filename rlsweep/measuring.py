@@ -63,9 +63,7 @@ def measure(
         dtypes = arguments.dtype_names(dtype)
         settings = {"backward": backward, "in_place": bool(in_place), "graph": graph}
         config = arguments.workload_config(name, baseline, lists, dtypes, **settings)
-        given = {
-            column[0].key: column[0].value_as_text for column in map(parse_override, overrides)
-        }
+        given = {first.key: first.value_as_text for first, *_ in map(parse_override, overrides)}
         parent = require_writable(given.get("output_dir", "outputs")) / "functions"
         with sending_by_value(caller):
             definition = Definition(inputs, reference, lists, flops, bytes_moved)

@@ -17,9 +17,7 @@ class FittedStages:
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._fewer: dict[
-            tuple[Any, ...], int
-        ] = {}  # a refused launch is slow, so it is not repeated
+        self._fewer: dict[tuple[Any, ...], int] = {}  # since a refused launch is slow
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
         return partial(self._launch, self._kernel[grid])

@@ -19,7 +19,7 @@ from triton.runtime.cache import triton_key
 from bench.backends.torch.common import DTYPES
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
-from rlsweep import fused_grpo_loss
+from rlsweep import fused_grpo_loss, fused_logprobs
 from rlsweep.kernels import processors, triton_overlap
 from rlsweep.kernels.decode import triton_ops
 from rlsweep.kernels.decode.cache import Cache
@@ -62,26 +62,29 @@ def pretend(gpu):
     processors.INTERPRETED_PROCESSORS = gpu.processors
     triton_overlap.can_overlap = lambda device: is_nvidia and major >= 9
     head.select_workspace = loss.select_workspace = lambda weight: TritonWorkspace
-    Readback.read = lambda self: [4096, 128]
+    torch.is_autocast_enabled = lambda *device: False  # It refuses tensors with no data.
+    Readback.read = lambda self: [4096, 0]
 
 
 class Recorder:
     """Notes each kernel that loads, and each launch that Triton refuses."""
 
-    def __init__(self, is_thorough):
-        self.kernels, self.case, self._refusals, self._seen = {}, None, {}, set()
-        self._is_thorough, self._run = is_thorough, triton.JITFunction.run
+    def __init__(self):
+        self.rows, self.is_thorough = None, False
+        self._kernels, self._refusals, self._seen, self._run = {}, {}, set(), triton.JITFunction.run
         triton.JITFunction.run = lambda *arguments, **options: self._launch(*arguments, **options)
 
     def _launch(self, function, *arguments, **options):
         # Unless thorough, it takes one kernel for each tiling, whatever the matrices' sizes.
-        tiling = function.__name__, *(
-            value if name.startswith(("BLOCK_", "TILE_", "num_")) else value is None
-            for name, value in (dict(zip(function.arg_names, arguments)) | options).items()
-        )  # fmt: skip
+        given = dict(zip(function.arg_names, arguments, strict=False)) | options
+        sizes = ("BLOCK_", "TILE_", "num_")
+        tiling = (
+            function.__name__,
+            *(v if k.startswith(sizes) else v is None for k, v in given.items()),
+        )
         if tiling in self._refusals:
             raise self._refusals[tiling]
-        if tiling in self._seen and not self._is_thorough:
+        if tiling in self._seen and not self.is_thorough:
             return None
         try:
             kernel = self._run(function, *arguments, **options)
@@ -89,9 +92,9 @@ class Recorder:
             self._refusals[tiling] = refusal
             raise
         self._seen.add(tiling)
-        self.kernels[kernel.hash] = {
+        self._kernels[kernel.hash] = {
             "name": kernel.name,
-            "case": self.case,
+            "rows": self.rows,
             "shared_bytes": kernel.metadata.shared,
             "assembly": kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"],
         }
@@ -99,7 +102,7 @@ class Recorder:
 
     def report(self):
         refused = sorted({name for name, *_ in self._refusals})
-        return {"kernels": list(self.kernels.values()), "refused": refused}
+        return {"kernels": list(self._kernels.values()), "refused": refused}
 
 
 def read_model(step):
@@ -140,16 +143,17 @@ def rotary_of(weights):
     return lambda like, positions: [like.new_empty(*positions.shape, head_dim)] * 2
 
 
-def compile_loss():
-    """At Qwen3-4B's sizes, in two chunks, with tokens that are only scored."""
+def compile_head():
+    """At Qwen3-4B's sizes, in two chunks: the plain loss, and log-probs with every option."""
     with torch.device("meta"):
-        hidden, weight = (
+        hidden, weight, bias = (
             torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
-            for shape in [(2, 4096, 2560), (151936, 2560)]
+            for shape in [(2, 4096, 2560), (151936, 2560), 151936]
         )
         token_ids, old_logps = torch.empty(2, 4096, dtype=torch.int64), torch.empty(2, 4096)
         batch = (token_ids, token_ids.bool(), torch.empty(2), old_logps)
     fused_grpo_loss(hidden, weight, *batch).loss.backward()
+    sum(fused_logprobs(hidden, weight, token_ids, bias=bias, softcap=30)).sum().backward()
 
 
 def compile_qknorm(world_size):
@@ -164,12 +168,12 @@ def compile_qknorm(world_size):
 def compile_for(name):
     gpu = GPUS[name]
     pretend(gpu)
-    recorder = Recorder(is_thorough=name == "sm_90")
+    recorder = Recorder()
     for step in gpu.steps:
-        recorder.case = step.rows
+        recorder.rows, recorder.is_thorough = step.rows, name == "sm_90"
         compile_step(MODELS[step], step.rows)
-    recorder.case = None
-    compile_loss()
+    recorder.rows, recorder.is_thorough = None, False
+    compile_head()
     compile_qknorm(1 if torch.version.hip else 8)
     return recorder.report()
 

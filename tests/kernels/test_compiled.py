@@ -19,9 +19,7 @@ triton_stages = pytest.importorskip("rlsweep.kernels.triton_stages")
 PIPELINED = {"_project", "_expand", "_attend_row", "_attend_tile", "exp_gemm"}
 # These read a few numbers for each token, and no rows.
 SCALAR = {"_choose", "_narrow"}
-WIDE_LOAD = re.compile(
-    r"cp\.async\.(cg|bulk\.tensor)|ld\.global\S*\.v[248]\.b(32|64)|load_dwordx[24]"
-)
+WIDE_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor)|ld\.global\S*\.v\d\.b(32|64)|load_dwordx\d")
 ASYNC_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor\S*\.shared\S*\.global)")
 # Where a pipeline has to be shortened. Nothing is on an H100, for which the tilings were tuned.
 SHORTENED = {"sm_89": ["_attend_tile"], "gfx942": ["_attend_tile", "_expand", "_project"]}
@@ -62,7 +60,7 @@ def test_every_kernel_compiles_fits_and_loads_in_vectors(monkeypatch, tmp_path, 
                 assert [norm.count(text) for text in needed] == [1, 1, 1]
     assert all(reports[target]["refused"] for target in SHORTENED)
     for kernel in reports["sm_90"]["kernels"]:
-        if kernel["case"] == 8 and kernel["name"] != "_attend_tile":
+        if kernel["rows"] == 8 and kernel["name"] != "_attend_tile":
             assert kernel["shared_bytes"] <= 113 * 1024  # With few rows, two share a processor.
 
 

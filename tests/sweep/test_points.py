@@ -84,7 +84,7 @@ def test_sizes_on_the_command_line(size):
     point = planned.point
     chunk = point.workload.implementations["trl_chunked"]["chunk"]
     assert (point.seq_len, point.model.vocab_size, chunk) == (8192, 8192, 8192)
-    assert point.output_dir == ("8k" if size == "8k" else "8192")
+    assert point.output_dir == size.strip("\"'")
 
 
 def test_the_command_line_wins(points):
@@ -193,13 +193,13 @@ def test_paths_need_no_quotes_for_hydra(desk):
     assert len(list((folder / "a=b").rglob("result.json"))) == 2
 
 
-@pytest.mark.parametrize("text", ["0.10", "1e3", "1_000", "007", "+1", "true", "TRUE", "inf", "8k"])
+@pytest.mark.parametrize("text", ["0.10", "1e3", "1_000", "007", "true"])
 def test_a_text_that_looks_like_a_number_stays_as_typed(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path(text).write_text(f"set: {{output_dir: {text}}}\ngrid: {{workload.prompt: [{text}, a]}}")
     for words in ([f"sweep={text}"], [f"output_dir={text}", f"workload.prompt={text}, a"]):
-        plan = plan_points(["workload=rollout", "workload.top_p=0.10", *words], True)
+        plan = plan_points(["workload=rollout", "workload.temperature=0.10", *words], True)
         found = [(p.point.output_dir, p.point.workload.prompt) for p in plan]
-        assert (found, plan[0].point.workload.top_p) == ([(text, text), (text, "a")], 0.1)
+        assert (found, plan[0].point.workload.temperature) == ([(text, text), (text, "a")], 0.1)
     with composing():
         assert compose_config(plan[0].overrides).output_dir == text

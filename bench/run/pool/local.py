@@ -18,6 +18,7 @@ from bench.run.plan import Planned
 from bench.run.plan.backlog import Backlog
 from bench.run.plan.hydra_jobs import EndJob, calling_back, hydra_job
 from bench.run.plan.tasks import Task, require_gpus
+from bench.run.pool.clock import TICK_S
 from bench.run.pool.forked import CONTEXT, ForkedWorkers, start_server
 from bench.run.pool.interface import RunTask, Workers
 from bench.run.pool.neighbours import announcing_use, devices_of
@@ -145,7 +146,10 @@ class Slots:
             end_job(cause)
 
     def _collect(self) -> None:
-        for future in wait(self._busy, return_when=FIRST_COMPLETED).done:
+        # After a suspension, a signal may land in another thread, which does not wake this one.
+        while not (done := wait(self._busy, TICK_S, FIRST_COMPLETED).done):
+            pass
+        for future in done:
             failures = ", ".join(future.result())
             slot, end_job = self._busy.pop(future)
             self._free.append(slot)

@@ -41,16 +41,10 @@ def require_peer_access(group: Any) -> None:
     """Raises UnsupportedDevice on every rank, unless each can write to the GPUs of all others."""
     if torch.version.hip:
         raise UnsupportedDevice("group: the exchange between ranks is in PTX, which ROCm lacks")
-    own = torch.cuda.current_device()
+    own, gpus = torch.cuda.current_device(), range(torch.cuda.device_count())
     # Ranks may number their GPUs differently, so they name them by UUID.
-    uuids = [
-        str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
-    ]
-    barred = [
-        uuid
-        for index, uuid in enumerate(uuids)
-        if index != own and not torch.cuda.can_device_access_peer(own, index)
-    ]
+    uuids = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
+    barred = [uuids[i] for i in gpus if i != own and not torch.cuda.can_device_access_peer(own, i)]
     ranks: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(ranks, (socket.gethostname(), uuids[own], barred), group)
     if len(hosts := sorted({host for host, _, _ in ranks})) > 1:
