@@ -19,7 +19,7 @@ workload:
   prompt_fraction: 0.5          # the masked start of each row
   ragged: false                 # rows after the first get a random completion length
   zero_advantage_fraction: 0.0  # the share of rows, rounded down, whose advantage is zero
-  logit_scale: 2.0              # the logits' standard deviation
+  logit_scale: 2.0              # the logits' standard deviation, before any bias or soft cap
   drop_masked: true             # peers drop masked tokens before the GEMM, inside the timed call
 
   temperature: 1.0
@@ -81,3 +81,15 @@ workload:
       _partial_: true
       accumulate_fp32: false
       chunk_tokens: null
+    fused_no_tma:
+      _target_: bench.workloads.grpo_loss.implementations.fused.loss
+      _partial_: true
+      accumulate_fp32: false
+      chunk_tokens: null
+      tma: false
+      enabled: false            # `fused` as it runs on GPUs before Hopper
+    fused_logprobs:
+      _target_: bench.workloads.grpo_loss.implementations.fused.through_logprobs
+      _partial_: true
+      entropy: true             # as trainers log it; any other of its keywords can be added
+      enabled: false

@@ -1,5 +1,6 @@
 """Losses with a fault, and losses without."""
 
+import json
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -245,3 +246,24 @@ RIGHT = {
     "finishes_early": _finished_early(_times, _times),
     "memoises": Memoises(),
 }
+
+
+# Each needs a model whose head has the transform: the fields of its config.json come first.
+GEMMA = {"model_type": "gemma2", "final_logit_softcapping": 30.0}
+GRANITE = {"model_type": "granite", "logits_scaling": 16.0}
+PHI = {"model_type": "phi"}
+HEAD_FAULTS = {
+    "no_cap": (GEMMA, _given("softcap", lambda batch: None)),
+    "cap_after_temperature": (GEMMA, _given("softcap", lambda batch: 0.7 * batch.softcap)),
+    "no_scale": (GRANITE, _given("logit_scale", lambda batch: 1.0)),
+    "inverted_scale": (GRANITE, _given("logit_scale", lambda batch: 1 / batch.logit_scale)),
+    "no_bias": (PHI, _given("bias", lambda batch: 0 * batch.bias)),
+    "frozen_bias": (PHI, _given("bias", lambda batch: batch.bias.detach())),
+    "scaled_bias_gradient": (PHI, lambda b, o: with_gradient(b, o, "bias", lambda g: 1.05 * g)),
+}
+
+
+def point_with_head(folder, fields):
+    sizes = {"hidden_size": 64, "vocab_size": 2000, "num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(sizes | fields))
+    return [*POINT, "model=hf", f"model.id={folder}", "seq_len=128", "dtype=bf16"]

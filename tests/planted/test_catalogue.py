@@ -56,6 +56,14 @@ def test_the_fault_is_caught(workload, name):
     assert verdict(make_problem(table.POINT), table.FAULTS[name])
 
 
+@pytest.mark.parametrize("name", grpo_loss.HEAD_FAULTS)
+def test_the_fault_in_a_models_head_is_caught(name, tmp_path):
+    fields, fault = grpo_loss.HEAD_FAULTS[name]
+    point = grpo_loss.point_with_head(tmp_path, fields)
+    assert verdict(make_problem(point), fault)
+    assert verdict(make_problem(point), grpo_loss.RIGHT["fused"]) is None
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("workload", TABLES)
 def test_no_right_implementation_is_refused(workload, seed):

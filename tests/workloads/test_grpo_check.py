@@ -1,9 +1,11 @@
 import re
+from unittest.mock import ANY
 
 import pytest
 import torch
 
 from bench.core.check import explain_failures
+from bench.core.errors import InputError
 from bench.run.plan import plan_points
 from bench.workloads.grpo_loss.implementations.plain import eager
 from bench.workloads.grpo_loss.inputs import make_batch, make_objective
@@ -11,7 +13,7 @@ from bench.workloads.grpo_loss.problem import GrpoProblem
 from bench.workloads.grpo_loss.reference import solve
 from tests.oracle import assert_close, truth
 from tests.planted import entry, only
-from tests.planted.grpo_loss import RIGHT, WRONG, Memoises
+from tests.planted.grpo_loss import GEMMA, GRANITE, PHI, RIGHT, WRONG, Memoises, point_with_head
 from tests.planted.judging import verdict
 
 EVERYTHING_ON = ["workload.temperature=0.7", "workload.beta=0.2", "workload.ragged=true", "seed=1"]
@@ -57,6 +59,42 @@ def test_planted_fault_is_caught(problem, kind):
 )
 def test_the_reason_says_in_what_way_it_is_wrong(problem, kind, words):
     assert re.search(words, first_verdict(problem, WRONG[kind]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "transforms"),
+    [
+        (GEMMA, {"softcap": 30}),
+        (GRANITE, {"logit_scale": 1 / 16}),
+        (PHI, {"bias": ANY}),
+        ({"model_type": "llama"}, {}),
+        ({"model_type": "unheard_of", "attn_logit_softcapping": 50}, {}),
+    ],
+)
+def test_a_hub_models_head_is_its_true_one(tmp_path, fields, transforms):
+    point = tiny_point(*point_with_head(tmp_path, fields))
+    batch, logps = make_batch(point, "cpu")
+    assert batch.transforms() == transforms
+    products = batch.hidden.float() @ batch.weight.float().T
+    assert batch.logit_scale * products.std().item() == pytest.approx(2, rel=0.05)
+    objective = make_objective(point)
+    solution = solve(batch, objective, logps, torch.float32)
+    found = solution.terms.sum(), solution.grad_hidden, solution.grad_weight, solution.grad_bias
+    inputs = {name: value for name, value in vars(batch).items() if value is not None}
+    expected = truth(inputs, **vars(objective))
+    assert_close(found[: len(expected)], expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "bert", "num_attention_heads": 2}, "more than a linear layer"),
+        ({"model_type": "unheard_of", "logit_scale": 0.5}, "logit_scale=0.5"),
+    ],
+)
+def test_a_head_that_we_cannot_build_is_not_measured_as_a_plain_one(tmp_path, fields, cause):
+    with pytest.raises(InputError, match=f"its head cannot be measured: .*{cause}"):
+        make_batch(tiny_point(*point_with_head(tmp_path, fields)), "cpu")
 
 
 def test_planted_faults_come_out_wrong_in_a_launch(launch):

@@ -12,10 +12,11 @@ from bench import Unavailable
 from bench.run.plan import plan_points
 from bench.run.worker.implementation import Implementation
 from bench.workloads.grpo_loss.objective import Batch, Objective
-from tests.oracle import assert_close, make_inputs, run, true_logps, truth, with_policies
+from rlsweep import fused_grpo_loss
+from tests.oracle import assert_close, make_inputs, run, true_logps, truth, with_bias, with_policies
 from tests.planted import only
 
-OFF_BY_DEFAULT = ["chunked_compiled", "liger_scaled_ce"]
+OFF_BY_DEFAULT = ["chunked_compiled", "liger_scaled_ce", "fused_logprobs"]
 ANYWHERE = ["eager", "compiled", "trl_chunked", "chunked_compiled_step", "liger", "fused"]
 GPU_ONLY = ["liger_triton", "cce"]
 USUAL = Objective(1.0, 0.2, 0.2, 0.0, "grpo", "token", 11, 19)
@@ -38,13 +39,13 @@ def entry_of(name):
     return entry
 
 
-def loss_of(name, objective, drop_masked):
+def loss_of(name, objective, drop_masked, **options):
     implementation = Implementation(entry_of(name))
 
     def loss(given):
         batch = Batch(**given, drop_masked=drop_masked)
         implementation.step("setup", batch, objective)
-        return implementation.function(batch, objective)
+        return implementation.function(batch, objective, **options)
 
     return loss
 
@@ -70,17 +71,57 @@ def test_case(name, case, drop_masked):
     assert_close(found, truth(inputs, **vars(objective)), tolerance)
 
 
+LACKING = {"liger": ["softcap"], "liger_scaled_ce": ["bias", "softcap"], "cce": ["bias"]}
+
+
+@pytest.mark.parametrize("extras", [[], ["bias"], ["softcap"]], ids=str)
+@pytest.mark.parametrize("name", [*ANYWHERE, *OFF_BY_DEFAULT, *GPU_ONLY, "fused_no_tma"])
+def test_a_heads_transforms_are_applied_or_refused(name, extras):
+    objective = replace(USUAL, temperature=0.7)
+    head = {"logit_scale": 0.5, "softcap": 2.0 if "softcap" in extras else None}
+    device = "cuda" if name in GPU_ONLY and torch.cuda.is_available() else "cpu"
+    is_narrow = name == "cce" or device == "cuda"
+    inputs = make_inputs(
+        [5, 8], dtype=torch.bfloat16 if is_narrow else torch.float32, device=device
+    )
+    inputs = with_policies(with_bias(inputs) if "bias" in extras else inputs, 0.7, **head)
+    inputs["advantages"] = torch.tensor([1.5, -0.3], device=device)
+    options = {"impl": "torch_compile"} if (name, device) == ("cce", "cpu") else {}
+    loss = loss_of(name, objective, True, **options)
+    if set(extras) & set(LACKING.get(name, [])):
+        with pytest.raises(Unavailable, match=f"takes no {extras[0]}"):
+            loss(inputs | head)
+        return
+    with torch.compiler.set_stance("force_eager"):
+        found = run(loss, inputs | head)
+    assert_close(found, truth(inputs, **vars(objective), **head), 4e-2 if is_narrow else 1e-4)
+
+
 @pytest.mark.parametrize("case", ["kl", "sequence", "uneven_clip", "bnpo", "dr_grpo", "dapo"])
 def test_the_objective_is_that_of_trls_trainer_without_its_kl_correction(case):
-    from trl import GRPOTrainer
-
     lengths, settings = CASES[case]
     objective, inputs = replace(USUAL, **settings), make_inputs(lengths)
+    expected = trls_result(inputs, objective, use_bias_correction_kl=False)
+    assert_close(run(loss_of("eager", objective, True), inputs), expected, 1e-4)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_our_kernel_has_trls_kl_correction_and_advantages_for_each_token(level):
+    objective, inputs = replace(USUAL, beta=0.3, importance_level=level), make_inputs([3, 8])
+    inputs["advantages"] = torch.linspace(-1, 2, 16).flip(0).view(2, 8)
+    settings = vars(objective) | {"use_bias_correction_kl": True}
+    found = run(lambda given: fused_grpo_loss(**given, **settings).loss, inputs)
+    assert_close(found, trls_result(inputs, objective, use_bias_correction_kl=True), 1e-4)
+
+
+def trls_result(inputs, objective, **arguments):
+    from trl import GRPOTrainer
+
     trainer = MagicMock(
         **vars(objective), importance_sampling_level=objective.importance_level,
         top_entropy_quantile=1, current_gradient_accumulation_steps=1, use_vllm=False,
         off_policy_mask_threshold=None, _entropy_bonus_enabled=False, aux_loss_enabled=False,
-        args=MagicMock(use_bias_correction_kl=False, delta=None, steps_per_generation=1),
+        args=MagicMock(**arguments, delta=None, steps_per_generation=1),
     )  # fmt: skip
     trainer.accelerator.num_processes = 1
     trainer.accelerator.gather = trainer.accelerator.reduce = lambda value, *_, **__: value
@@ -97,7 +138,7 @@ def test_the_objective_is_that_of_trls_trainer_without_its_kl_correction(case):
         }
         return GRPOTrainer._compute_loss(trainer, None, batch)
 
-    assert_close(run(loss_of("eager", objective, True), inputs), run(trls_loss, inputs), 1e-4)
+    return run(trls_loss, inputs)
 
 
 def test_cce_is_given_an_entrys_keywords_and_names_the_remedy_for_one_it_lacks(monkeypatch):

@@ -39,9 +39,11 @@ class GrpoCalls:
                 with phase("backward"):
                     loss.backward(None if upstream == 1 else torch.full_like(loss, upstream))
             loss = loss.detach().reshape(())
-        return {"loss": loss, "grad_hidden": batch.hidden.grad, "grad_weight": batch.weight.grad}
+        return {"loss": loss} | {f"grad_{name}": leaf.grad for name, leaf in batch.leaves().items()}
 
     def _with_new_leaves(self) -> Batch:
         """The same memory, with no gradient or hook left from an earlier call."""
-        hidden, weight = self.batch.hidden.detach(), self.batch.weight.detach()
-        return replace(self.batch, hidden=hidden.requires_grad_(), weight=weight.requires_grad_())
+        leaves: dict[str, Any] = {
+            name: leaf.detach().requires_grad_() for name, leaf in self.batch.leaves().items()
+        }
+        return replace(self.batch, **leaves)

@@ -13,7 +13,7 @@ from bench.workloads.grpo_loss.objective import Batch, Objective, loss_terms
 from bench.workloads.grpo_loss.reference import Solution, chunked_logps, solve
 
 LOSS_SIGMAS = 5
-GRADIENTS = ("grad_hidden", "grad_weight")
+MATRICES = ("grad_hidden", "grad_weight")
 PROJECTIONS = 16  # of each row of a gradient, in a spot check
 PROJECTION_SLACK = 2  # they only estimate an error, and are rounded once more
 
@@ -26,7 +26,7 @@ class Expected:
         self._directions = random_signs((batch.weight.shape[1], PROJECTIONS), 0).to(self._device)
         self._projections = {
             name: _project(getattr(exact, name), self._directions).to(self._device)
-            for name in GRADIENTS
+            for name in MATRICES
         }
         self._kinds = _token_kinds(batch, objective, logps)
         # Rows' losses of opposite sign can cancel; their errors do not shrink with that.
@@ -49,7 +49,8 @@ class Expected:
     def check(self, outputs: Mapping[str, object], upstream: float) -> dict[str, Deviation]:
         """`upstream` is the gradient that `backward` was given."""
         checked = {"loss": self._check_loss(outputs["loss"])}
-        for name, kinds in zip(GRADIENTS, (self._kinds, None), strict=True):
+        for name in list(self._values)[1:]:
+            kinds = self._kinds if name == "grad_hidden" else None
             arguments = name, outputs[name], self._values[name], self._device, self._bounds, kinds
             checked |= deviations(*arguments, upstream)
             if not checked[name].passes and deviations(*arguments)[name].passes:
@@ -69,6 +70,10 @@ class Expected:
             gradient = outputs[name]
             found = _project(gradient, directions) if isinstance(gradient, Tensor) else gradient
             checked |= deviations(name, found, expected, self._device, bounds)
+        if (name := "grad_bias") in self._values:  # which is small, and which no sign changes
+            checked |= deviations(
+                name, outputs[name], self._values[name], self._device, self._bounds
+            )
         return checked
 
     def _check_loss(self, loss: object) -> Deviation:
@@ -114,4 +119,4 @@ def _outputs_of(solution: Solution) -> dict[str, Tensor]:
         "loss": solution.terms.sum(),
         "grad_hidden": solution.grad_hidden,
         "grad_weight": solution.grad_weight,
-    }
+    } | ({} if solution.grad_bias is None else {"grad_bias": solution.grad_bias})

@@ -9,6 +9,7 @@ from torch import Tensor
 from bench.backends.torch.common import DTYPES
 from bench.core.point import Point
 from bench.workloads.grpo_loss.config import GrpoLoss
+from bench.workloads.grpo_loss.head import head_kind
 from bench.workloads.grpo_loss.objective import Batch, Objective
 from bench.workloads.grpo_loss.reference import chunked_logps
 
@@ -51,7 +52,9 @@ def make_batch(
     offsets = torch.arange(point.seq_len, device=device) - _starts(point, draw, device)[:, None]
     lengths = torch.tensor(settings.completion_lengths(point), device=device)
     mask = (offsets >= 0) & (offsets < lengths[:, None])
-    weight_std = settings.logit_scale / math.sqrt(hidden_size)
+    head = head_kind(point.model.id)
+    # As in a trained model, the weights make up for the head's own scale.
+    weight_std = settings.logit_scale / head.logit_scale / math.sqrt(hidden_size)
     # Masked places hold plausible values, so that code which counts them is caught.
     filler = normal(*grid) - math.log(vocab_size)
     batch = Batch(
@@ -64,6 +67,9 @@ def make_batch(
         old_logps=filler,
         ref_logps=filler,
         drop_masked=settings.drop_masked,
+        bias=normal(vocab_size, std=1 / head.logit_scale, dtype=dtype) if head.has_bias else None,
+        logit_scale=head.logit_scale,
+        softcap=head.softcap,
     )
     logps = chunked_logps(batch, settings.temperature, torch.float32 if exact else dtype)
     old_logps = logps - _log_ratios(settings, batch, generator)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,21 @@ class Batch:
     old_logps: Tensor  # [B, S] fp32
     ref_logps: Tensor  # [B, S] fp32
     drop_masked: bool = True
+    # The model's logits are cap(logit_scale * (hidden @ weight.T + bias)).
+    bias: Tensor | None = None  # [V]
+    logit_scale: float = 1.0
+    softcap: float | None = None  # cap(x) = softcap * tanh(x / softcap)
+
+    def transforms(self) -> dict[str, Any]:
+        """Those of the three that this head has, as keywords."""
+        scale = None if self.logit_scale == 1 else self.logit_scale
+        found = {"bias": self.bias, "logit_scale": scale, "softcap": self.softcap}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def leaves(self) -> dict[str, Tensor]:
+        """The tensors that get a gradient."""
+        bias = {} if self.bias is None else {"bias": self.bias}
+        return {"hidden": self.hidden, "weight": self.weight, **bias}
 
     def positions(self) -> Tensor:
         """The places in the flattened [B, S] grid that need logits."""
@@ -47,14 +63,30 @@ class Objective:
 
 
 Loss = Callable[[Batch, Objective], Tensor]
-# (hidden [N, H], weight [V, H], targets [N], temperature) -> fp32 log-probs [N]
-TokenLogps = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+# (hidden [N, H], weight [V, H], targets [N], temperature, **transforms) -> fp32 log-probs [N]
+TokenLogps = Callable[..., Tensor]
 
 
-def full_logps(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    if temperature != 1:
-        logits = logits / temperature
+def transformed(
+    products: Tensor, temperature: float, logit_scale: float, softcap: float | None
+) -> Tensor:
+    """The logits over the temperature, in as few passes as plain PyTorch allows."""
+    if softcap is not None:
+        return (products * (logit_scale / softcap)).tanh() * (softcap / temperature)
+    return products if temperature == logit_scale else products / (temperature / logit_scale)
+
+
+def full_logps(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    products = torch.nn.functional.linear(hidden, weight, bias).float()
+    logits = transformed(products, temperature, logit_scale, softcap)
     return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
@@ -92,5 +124,5 @@ def loss_at(
     token_logps: TokenLogps, positions: Tensor, batch: Batch, objective: Objective
 ) -> Tensor:
     hidden, targets = batch.select(positions)
-    logps = token_logps(hidden, batch.weight, targets, objective.temperature)
+    logps = token_logps(hidden, batch.weight, targets, objective.temperature, **batch.transforms())
     return loss_terms(batch.scatter(logps, positions), batch, objective).sum()

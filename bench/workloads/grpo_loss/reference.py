@@ -18,15 +18,17 @@ class Solution:
     slopes: Tensor  # [B, S], d loss / d log-probs
     grad_hidden: Tensor  # in host memory: at long contexts it is larger than any implementation's
     grad_weight: Tensor
+    grad_bias: Tensor | None
 
 
 def chunked_logps(batch: Batch, temperature: float, dtype: torch.dtype) -> Tensor:
     """[B, S] log-probs, zero where masked, with the GEMM in `dtype`."""
-    weight = batch.weight.detach().to(dtype)
+    head = _head_in(batch, dtype)
     logps = torch.zeros_like(batch.mask)
     with torch.no_grad(), exact_fp32():
         for positions, hidden, targets in _chunks(batch, dtype):
-            logps.put_(positions, full_logps(hidden, weight, targets, temperature))
+            chunk = full_logps(hidden, head.weight, targets, temperature, **head.transforms())
+            logps.put_(positions, chunk)
     return logps
 
 
@@ -37,17 +39,29 @@ def solve(batch: Batch, objective: Objective, logps: Tensor, dtype: torch.dtype)
         terms = loss_terms(logps, batch, objective)
         (slopes,) = torch.autograd.grad(terms.sum(), logps)
 
-        weight = batch.weight.detach().to(dtype).requires_grad_()
+        head = _head_in(batch, dtype)
+        parameters = [
+            part.requires_grad_() for part in (head.weight, head.bias) if part is not None
+        ]
         grad_hidden = host_zeros(batch.hidden.shape, dtype)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        totals = [torch.zeros_like(part, dtype=torch.float32) for part in parameters]
         for positions, hidden, targets in _chunks(batch, dtype):
-            chunk = full_logps(hidden.requires_grad_(), weight, targets, objective.temperature)
-            by_hidden, by_weight = torch.autograd.grad(
-                chunk, (hidden, weight), slopes.take(positions)
+            arguments = hidden.requires_grad_(), head.weight, targets, objective.temperature
+            by_hidden, *by_parameters = torch.autograd.grad(
+                full_logps(*arguments, **head.transforms()),
+                (hidden, *parameters),
+                slopes.take(positions),
             )
             grad_hidden.flatten(0, 1)[positions.cpu()] = by_hidden.cpu()
-            grad_weight += by_weight
-    return Solution(terms.detach(), slopes, grad_hidden, grad_weight.to(dtype))
+            for total, gradient in zip(totals, by_parameters, strict=True):
+                total += gradient
+    grad_bias = None if head.bias is None else totals[1].to(dtype)
+    return Solution(terms.detach(), slopes, grad_hidden, totals[0].to(dtype), grad_bias)
+
+
+def _head_in(batch: Batch, dtype: torch.dtype) -> Batch:
+    bias = None if batch.bias is None else batch.bias.detach().to(dtype)
+    return replace(batch, weight=batch.weight.detach().to(dtype), bias=bias)
 
 
 def _chunks(batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -1,6 +1,9 @@
 """What a transformers causal LM does between its last hidden state and its logits."""
 
+import math
 import re
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -8,21 +11,27 @@ from torch import Tensor, nn
 
 from rlsweep.kernels.errors import UnsupportedModel
 
-# Each key's meaning, and the prefixes of the model types whose forward pass applies it.
+# The keys that transformers 5.17 applies, each with the model types that do. A multimodal model
+# counts by its own type, as PaliGemma, for one, ignores the cap of its Gemma.
 MULTIPLIERS = {
-    "logit_scale": ("cohere",),
-    "logits_scaling": ("hyperclovax",),
-    "lm_head_multiplier": ("falcon_h1",),
+    "logit_scale": "cohere cohere2 cohere2_moe cohere_compass cohere_compass_text",
+    "logits_scaling": "hyperclovax",
+    "lm_head_multiplier": "falcon_h1",
+    "output_multiplier": "muse_glimmer",
 }
-DIVISORS = {"logits_scaling": ("granite",)}
+DIVISORS = {
+    "logits_scaling": "granite granite_swa granite4_vision granitemoe granitemoe_swa "
+    "granitemoehybrid granitemoeshared",
+}
 CAPS = {
-    "final_logit_softcapping": ("gemma", "nanochat", "vaultgemma"),
-    "logits_soft_cap": ("recurrent_gemma",),
-    "output_logit_soft_cap": ("xlstm",),
+    "final_logit_softcapping": "gemma2 gemma3_text gemma3n gemma3n_text gemma4 gemma4_text "
+    "gemma4_unified gemma4_unified_text muse_glimmer nanochat vaultgemma",
+    "logits_soft_cap": "recurrent_gemma",
+    "output_logit_soft_cap": "xlstm",
 }
-# Any other key of this kind may change the logits in a way that we do not know.
+# Elsewhere, a key of this kind may change the logits in a way that we do not know.
 SUSPECT_KEY = re.compile(r"(logit|lm_head|^output).*(scal|cap|mult)|dim_model_base|unpadded_vocab")
-OTHER_LOGITS = re.compile(r"attn|attention|router|audio|init")
+OTHER_LOGITS = re.compile(r"attn|attention|router|init")
 
 
 class ModelHead(NamedTuple):
@@ -71,34 +80,48 @@ def read_head(model: Any) -> ModelHead:
     for part, child in model.named_children():
         if child is not linear and not isinstance(child, PreTrainedModel | nn.Dropout):
             raise UnsupportedModel(f"the head of {name} has more than a linear layer: {part}")
-    return ModelHead(linear, *_scale_and_cap(model.config.get_text_config()))
+    fields = model.config.get_text_config().to_dict()
+    return ModelHead(linear, *scale_and_cap(model.config.model_type, fields))
+
+
+def scale_and_cap(model_type: str, fields: Mapping[str, Any]) -> tuple[float, float | None]:
+    """From the fields of a language model's config. Raises `UnsupportedModel`."""
+    scale, softcap = 1.0, None
+    for key, value in fields.items():
+        if value is None or not SUSPECT_KEY.search(key) or OTHER_LOGITS.search(key):
+            continue
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise UnsupportedModel(f"{key}={value!r} is not a number above zero")
+        if model_type in CAPS.get(key, "").split():
+            softcap = float(value)
+        elif model_type in MULTIPLIERS.get(key, "").split():
+            scale *= value
+        elif model_type in DIVISORS.get(key, "").split():
+            scale /= value
+        elif (model_type, key) == ("minicpm3", "dim_model_base"):
+            scale *= value / fields["hidden_size"]
+        elif value != 1:
+            raise UnsupportedModel(
+                f"what {key}={value} does to the logits of {model_type} is not known"
+            )
+    return scale, softcap
 
 
 def _without_weights(config: Any) -> Any:
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except ValueError as error:
-        raise UnsupportedModel(
-            f"transformers builds no causal LM from a config of type {config.model_type!r}"
-        ) from error
-
-
-def _scale_and_cap(config: Any) -> tuple[float, float | None]:
-    scale, softcap = 1.0, None
-    for key, value in config.to_dict().items():
-        if value is None or not SUSPECT_KEY.search(key) or OTHER_LOGITS.search(key):
-            continue
-        if config.model_type.startswith(CAPS.get(key, ())):
-            softcap = float(value)
-        elif config.model_type.startswith(MULTIPLIERS.get(key, ())):
-            scale *= value
-        elif config.model_type.startswith(DIVISORS.get(key, ())):
-            scale /= value
-        elif value != 1:
-            raise UnsupportedModel(
-                f"what {key}={value} does to the logits of {config.model_type} is not known"
-            )
-    return scale, softcap
+    kinds: list[tuple[Any, Any]] = [
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+        (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+            transformers.AutoModelForImageTextToText,
+        ),
+    ]
+    for mapping, builder in kinds:
+        if type(config) in mapping:
+            with torch.device("meta"):
+                # Building changes the config, and another attention may need a library.
+                return builder.from_config(
+                    deepcopy(config), attn_implementation="eager", trust_remote_code=False
+                )
+    raise UnsupportedModel(f"transformers has no causal LM of type {config.model_type}")

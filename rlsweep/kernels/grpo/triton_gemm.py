@@ -23,7 +23,8 @@ TRY, RAISE, REDO = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # One pass is enough where the lifts are known, or where no exps are kept.
 LIFTED, SCORE = tl.constexpr(3), tl.constexpr(4)
 LINE = tl.constexpr(LINE_VALUES)
-NO_EXPONENT = tl.constexpr(-1e30)  # finite, so that its product with an exp of zero is zero
+# Both are finite, so that an exp of zero times its exponent is zero, even in a tile of no others.
+NO_PRODUCT, LOWEST_PEAK = tl.constexpr(-1e30), tl.constexpr(-1e20)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -102,13 +103,12 @@ def exp_gemm(
             tl.atomic_max(raised + index, peak, inside & (peak > headroom), sem="relaxed")
         elif PASS == SCORE:
             # Each tile is summed below its own peak, so nothing can overflow.
-            exponents, keep = _exponents(acc, column, target, shift, scale, VOCAB, TILE_N)
-            exponents = tl.where(keep, exponents, NO_EXPONENT)
-            peak = tl.maximum(tl.max(exponents, 1), NO_EXPONENT)
-            exponents -= peak[:, None]
+            acc = tl.where(_are_others(column, target, VOCAB, TILE_N), acc, NO_PRODUCT)
+            peak = tl.maximum(tl.max(acc, 1), LOWEST_PEAK) * (scale * LOG2_E)
+            exponents = acc * (scale * LOG2_E) - peak[:, None]
             values, place = tl.exp2(exponents), column_tile * capacity + index
             tl.store(stats + SUMS * capacity + place, tl.sum(values, 1), inside)
-            tl.store(peaks + place, peak * (1 / LOG2_E), inside)
+            tl.store(peaks + place, peak * (1 / LOG2_E) - shift, inside)
             if moments is not None:
                 tl.store(moments + place, tl.sum(values * exponents, 1) * (1 / LOG2_E), inside)
         else:
@@ -151,21 +151,15 @@ def _load_tile(
 
 
 @triton.jit
-def _exponents(
-    products: tl.tensor,
-    column: tl.tensor,
-    target: tl.tensor,
-    shift: tl.tensor,
-    scale: float,
-    VOCAB: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """To base 2, and whether each belongs to a token of the vocabulary other than the target."""
+def _are_others(
+    column: tl.tensor, target: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Whether each place of a block is a token of the vocabulary other than its row's target."""
     columns = tl.arange(0, WIDTH)[None, :]
     keep = columns != (target - column)[:, None]
     if VOCAB % WIDTH != 0:
         keep &= columns < VOCAB - column
-    return products * (scale * LOG2_E) - (shift * LOG2_E)[:, None], keep
+    return keep
 
 
 @triton.jit
@@ -186,7 +180,8 @@ def _exponentiate(
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """Stores a block of exps, and returns its rows' sums."""
-    exponents, keep = _exponents(products, column, target, shift, scale, VOCAB, WIDTH)
+    keep = _are_others(column, target, VOCAB, WIDTH)
+    exponents = products * (scale * LOG2_E) - (shift * LOG2_E)[:, None]
     values = tl.exp2(tl.where(keep, exponents, float("-inf")))
     stored = values
     if blend is not None:

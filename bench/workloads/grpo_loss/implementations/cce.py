@@ -21,11 +21,23 @@ def loss(batch: Batch, objective: Objective, **options: Any) -> Tensor:
     # The versions that can sum in fp32 also take fp32 inputs.
     if batch.weight.dtype == torch.float32 and "accum_e_fp32" not in KEYWORDS:
         raise Unavailable("its backward takes 16-bit inputs only: use dtype=bf16 or fp16")
+    if batch.bias is not None and "bias" not in KEYWORDS:
+        raise Unavailable(
+            f"this version takes no bias, which this head has; for the newest: {NEWER}"
+        )
 
-    def logps(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        if temperature != 1:
-            hidden = hidden / temperature  # it has no temperature of its own
-        losses: Tensor = linear_cross_entropy(hidden, weight, targets, reduction="none", **options)
+    def logps(
+        hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, **_: Any
+    ) -> Tensor:
+        # It has no temperature or scale of its own.
+        if (divisor := temperature / batch.logit_scale) != 1:
+            hidden = hidden / divisor
+        head: dict[str, Any] = {} if batch.bias is None else {"bias": batch.bias / divisor}
+        if batch.softcap is not None:
+            head["softcap"] = batch.softcap / temperature
+        losses: Tensor = linear_cross_entropy(
+            hidden, weight, targets, reduction="none", **head, **options
+        )
         return -losses
 
     return loss_through(logps, batch, objective)

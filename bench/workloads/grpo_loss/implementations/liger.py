@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench.backends.torch.compiler import require_compiler
 from bench.core.errors import Unavailable
-from bench.workloads.grpo_loss.objective import Batch, Objective, loss_through
+from bench.workloads.grpo_loss.objective import Batch, Objective, loss_through, transformed
 
 
 class FusedLinear:
@@ -20,6 +20,7 @@ class FusedLinear:
         self._chunk, self._compiled, self._autocast = chunk, compiled, autocast
 
     def setup(self, batch: Batch, objective: Objective) -> None:
+        _refuse(batch, "softcap")
         self._loss = LigerFusedLinearGRPOLoss(
             beta=objective.beta,
             compiled=self._compiled,
@@ -30,7 +31,7 @@ class FusedLinear:
             loss_type=objective.loss_type,
             max_completion_length=objective.max_completion_length,
             importance_sampling_level=objective.importance_level,
-            temperature=objective.temperature,
+            temperature=objective.temperature / batch.logit_scale,
         )
 
     def __call__(self, batch: Batch, objective: Objective) -> Tensor:
@@ -45,6 +46,7 @@ class FusedLinear:
                 batch.token_ids[:, columns],
                 batch.mask[:, columns],
                 batch.advantages,
+                bias=batch.bias,
                 ref_per_token_logps=batch.ref_logps[:, columns] if objective.beta else None,
                 old_per_token_logps=batch.old_logps[:, columns],
                 num_items_in_batch=objective.num_items_in_batch,
@@ -56,14 +58,19 @@ def on_logits(batch: Batch, objective: Objective) -> Tensor:
     columns = _columns(batch)
     # It expects a model's logits, whose last position predicts nothing.
     hidden = batch.hidden.index_select(1, torch.cat([columns, columns[-1:]]))
+    logits = torch.nn.functional.linear(hidden, batch.weight, batch.bias)
+    temperature = objective.temperature / batch.logit_scale
+    if batch.softcap is not None:  # in PyTorch, as the model would apply it
+        temperature = objective.temperature
+        logits = transformed(logits, 1.0, batch.logit_scale, batch.softcap)
     loss: Tensor = triton_grpo_loss(
-        hidden @ batch.weight.T,
+        logits,
         batch.old_logps.index_select(1, columns),
         batch.ref_logps.index_select(1, columns) if objective.beta else None,
         batch.token_ids.index_select(1, columns),
         batch.advantages,
         batch.mask.index_select(1, columns),
-        temperature=objective.temperature,
+        temperature=temperature,
         beta=objective.beta,
         eps_low=objective.epsilon_low,
         eps_high=objective.epsilon_high,
@@ -88,6 +95,7 @@ class ScaledCrossEntropy:
 
     def setup(self, batch: Batch, objective: Objective) -> None:
         """Elsewhere than on Hopper, it falls back to PyTorch by itself."""
+        _refuse(batch, "bias", "softcap")
         if batch.weight.is_cuda and torch.cuda.get_device_capability() == (9, 0):
             if batch.weight.dtype != torch.bfloat16:
                 raise Unavailable("its Hopper kernel needs dtype=bf16")
@@ -97,13 +105,26 @@ class ScaledCrossEntropy:
     def __call__(self, batch: Batch, objective: Objective) -> Tensor:
         return loss_through(self._logps, batch, objective)
 
-    def _logps(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _logps(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: float,
+        logit_scale: float = 1.0,
+    ) -> Tensor:
         if not len(targets):  # it cannot take none
             return (hidden @ weight.T).sum(1).float()
         losses: Tensor = self._losses(
-            hidden, weight, targets, temperature, accum_dtype=self._accumulator
+            hidden, weight, targets, temperature / logit_scale, accum_dtype=self._accumulator
         )
         return -losses
+
+
+def _refuse(batch: Batch, *lacking: str) -> None:
+    for name in batch.transforms():
+        if name in lacking:
+            raise Unavailable(f"it takes no {name}, which this model's head has")
 
 
 def _columns(batch: Batch) -> Tensor:
