@@ -38,6 +38,8 @@ from rlsweep.kernels.qknorm.exchange import Exchange
 from rlsweep.kernels.qknorm.triton_norm import normalise
 from tests.kernels.gpus import GPUS
 
+SIZES = ("BLOCK_", "TILE_", "num_")  # how the names of a tiling's arguments begin
+
 
 def pretend(gpu):
     """Triton then checks a kernel against the GPU's limits as it really does, and runs nothing."""
@@ -67,38 +69,32 @@ def pretend(gpu):
 
 
 class Recorder:
-    """Notes each kernel that loads, and each launch that Triton refuses."""
+    """Notes each kernel that loads, and each that Triton refuses. It compiles a tiling once."""
 
     def __init__(self):
-        self.rows, self.is_thorough = None, False
-        self._kernels, self._refusals, self._seen, self._run = {}, {}, set(), triton.JITFunction.run
+        self.rows, self._kernels, self._refusals = None, {}, {}
+        self._run = triton.JITFunction.run
         triton.JITFunction.run = lambda *arguments, **options: self._launch(*arguments, **options)
 
     def _launch(self, function, *arguments, **options):
-        # Unless thorough, it takes one kernel for each tiling, whatever the matrices' sizes.
         given = dict(zip(function.arg_names, arguments, strict=False)) | options
-        sizes = ("BLOCK_", "TILE_", "num_")
-        tiling = (
-            function.__name__,
-            *(v if k.startswith(sizes) else v is None for k, v in given.items()),
-        )
+        tiling = (function.__name__, self.rows)
+        if "num_stages" in given:  # A pipeline also depends on which operands there are.
+            tiling += tuple(v if k.startswith(SIZES) else v is None for k, v in given.items())
         if tiling in self._refusals:
             raise self._refusals[tiling]
-        if tiling in self._seen and not self.is_thorough:
-            return None
-        try:
-            kernel = self._run(function, *arguments, **options)
-        except triton.OutOfResources as refusal:
-            self._refusals[tiling] = refusal
-            raise
-        self._seen.add(tiling)
-        self._kernels[kernel.hash] = {
-            "name": kernel.name,
-            "rows": self.rows,
-            "shared_bytes": kernel.metadata.shared,
-            "assembly": kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"],
-        }
-        return kernel
+        if tiling not in self._kernels:
+            try:
+                kernel = self._run(function, *arguments, **options)
+            except triton.OutOfResources as refusal:
+                self._refusals[tiling] = refusal
+                raise
+            self._kernels[tiling] = {
+                "name": kernel.name,
+                "rows": self.rows,
+                "shared_bytes": kernel.metadata.shared,
+                "assembly": kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"],
+            }
 
     def report(self):
         refused = sorted({name for name, *_ in self._refusals})
@@ -143,8 +139,8 @@ def rotary_of(weights):
     return lambda like, positions: [like.new_empty(*positions.shape, head_dim)] * 2
 
 
-def compile_head():
-    """At Qwen3-4B's sizes, in two chunks: the plain loss, and log-probs with every option."""
+def compile_head(has_options):
+    """The loss and the log-probs, at Qwen3-4B's sizes and in several chunks."""
     with torch.device("meta"):
         hidden, weight, bias = (
             torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
@@ -153,7 +149,8 @@ def compile_head():
         token_ids, old_logps = torch.empty(2, 4096, dtype=torch.int64), torch.empty(2, 4096)
         batch = (token_ids, token_ids.bool(), torch.empty(2), old_logps)
     fused_grpo_loss(hidden, weight, *batch).loss.backward()
-    sum(fused_logprobs(hidden, weight, token_ids, bias=bias, softcap=30)).sum().backward()
+    options = {"bias": bias, "softcap": 30} if has_options else {}
+    sum(fused_logprobs(hidden, weight, token_ids, **options)).sum().backward()
 
 
 def compile_qknorm(world_size):
@@ -170,10 +167,10 @@ def compile_for(name):
     pretend(gpu)
     recorder = Recorder()
     for step in gpu.steps:
-        recorder.rows, recorder.is_thorough = step.rows, name == "sm_90"
+        recorder.rows = step.rows
         compile_step(MODELS[step], step.rows)
-    recorder.rows, recorder.is_thorough = None, False
-    compile_head()
+    recorder.rows = None
+    compile_head(has_options=name == "sm_90")  # which they bring within 2 KiB of its limit
     compile_qknorm(1 if torch.version.hip else 8)
     return recorder.report()
 

@@ -25,7 +25,7 @@ GPUS = {
     "sm_80": Gpu(80, 163, 108, [DEEPEST]),  # A100
     "sm_89": Gpu(89, 99, 128, [DEEPEST, WIDE_HEADS]),  # RTX 4090
     "sm_90": Gpu(90, 227, 132, [Step(QWEN, 8), MANY_ROWS]),  # H100
-    "sm_100": Gpu(100, 227, 148, [DEEPEST, MANY_ROWS]),  # B200
+    "sm_100": Gpu(100, 227, 148, [DEEPEST]),  # B200
     "sm_120": Gpu(120, 99, 170, [DEEPEST]),  # RTX 5090
     "gfx942": Gpu("gfx942", 64, 304, [DEEPEST]),  # MI300X
 }

@@ -18,7 +18,7 @@ triton_stages = pytest.importorskip("rlsweep.kernels.triton_stages")
 
 PIPELINED = {"_project", "_expand", "_attend_row", "_attend_tile", "exp_gemm"}
 # These read a few numbers for each token, and no rows.
-SCALAR = {"_choose", "_narrow"}
+SCALAR = {"evaluate", "gather_known", "order_rows", "write_scores"}
 WIDE_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor)|ld\.global\S*\.v\d\.b(32|64)|load_dwordx\d")
 ASYNC_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor\S*\.shared\S*\.global)")
 # Where a pipeline has to be shortened. Nothing is on an H100, for which the tilings were tuned.
@@ -42,6 +42,7 @@ def test_every_kernel_compiles_fits_and_loads_in_vectors(monkeypatch, tmp_path, 
     """It is one test, so that the imports are paid for once."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # It still refuses what the target lacks.
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", *GPUS]
     reports = json.loads(subprocess.check_output(command))

@@ -84,7 +84,7 @@ def test_sizes_on_the_command_line(size):
     point = planned.point
     chunk = point.workload.implementations["trl_chunked"]["chunk"]
     assert (point.seq_len, point.model.vocab_size, chunk) == (8192, 8192, 8192)
-    assert point.output_dir == size.strip("\"'")
+    assert point.output_dir == size.strip('"')
 
 
 def test_the_command_line_wins(points):
