@@ -1,6 +1,7 @@
 """`rlsweep ab`, on the toy workload in a repository of its own."""
 
 import json
+import os
 import subprocess
 import sys
 import venv
@@ -8,6 +9,7 @@ from itertools import groupby
 
 import pytest
 
+from bench.run.pool.neighbours import announcing_use
 from tests.launching import ROOT
 
 TOY = ["--config-dir", "toy", "workload=toy", "measure.samples=5", "measure.warmup=0"]
@@ -74,6 +76,7 @@ def test_a_slowdown_is_found_in_turns_and_each_side_ran_its_own_code(project):
     (row,) = json.loads(done.stdout)
     assert (done.returncode, row["verdict"], "code" in row["changes"]) == (1, "slower", True)
     assert 3 <= row["old_runs"] == row["new_runs"] < 20
+    assert "another launch" not in done.stderr
     status = project.git("status", "--porcelain", "--ignored").replace(
         "!! notes\n!! outputs/\n", ""
     )
@@ -96,7 +99,9 @@ def test_a_slowdown_is_found_in_turns_and_each_side_ran_its_own_code(project):
 def test_the_budget_ends_it_undecided_and_the_same_code_is_pointed_out(project):
     project.write(0.001)
     project.commit()
-    done = project.ab("HEAD", "main", *MINE, "--budget", "0", "--fail-undecided")
+    with announcing_use(["GPU-0"]):
+        done = project.ab("HEAD", "main", *MINE, "--budget", "0", "--fail-undecided")
+    assert f"another launch (process {os.getpid()}) is using GPU-0" in done.stderr
     assert (done.returncode, len(project.results())) == (1, 2)
     assert "Could not tell" in done.stdout and "a larger --budget" in done.stdout
     assert "ran the same code" in done.stderr

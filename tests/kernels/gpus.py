@@ -18,7 +18,7 @@ class Gpu(NamedTuple):
 
 
 QWEN = "model=qwen2_5_1_5b"
-DEEPEST = Step(QWEN, 32)  # the most rows that get four stages
+DEEPEST = Step(QWEN, 24)  # in a tile of 32 rows, the most that get four stages
 MANY_ROWS = Step("model=opt_6_7b", 256, "fp16", lora_rank=16)
 WIDE_HEADS = Step(f"{QWEN} model.model_type=qwen3 model.head_dim=256", 256)  # as Gemma 3 has
 GPUS = {
