@@ -47,6 +47,13 @@ workload:
       requires: [transformers>=5, vllm>=0.26]
       device: gpu
       enabled: false
+    sglang:
+      _target_: bench.workloads.decoding.implementations.sglang_engine.Sglang
+      pool_gib: null
+      requires: [sglang>=0.5.23]
+      install: >-
+        python -m venv .venv-sglang && .venv-sglang/bin/pip install '.[sglang]'  # in rlsweep's clone
+      enabled: false
     hf_continuous:
       _target_: bench.workloads.decoding.implementations.hf_continuous.ContinuousBatching
       attention: null   # null is flash_attention_2 on a GPU in 16 bits, and else sdpa

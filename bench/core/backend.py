@@ -128,7 +128,8 @@ class Backend(Protocol):
     def is_usable(self) -> bool:
         """Returns False after an error that leaves this process unable to use the device."""
 
-    def monitor(self) -> Monitor: ...
+    def monitor(self, *own_pids: int) -> Monitor:
+        """`own_pids` are processes of the implementations, which are not to be flagged."""
 
     def trace(self, path: Path) -> AbstractContextManager[list[Kernel] | None]:
         """A list is filled on exit with all the kernels, longest first."""

@@ -26,6 +26,12 @@ def test_energy_is_of_one_call_and_no_part_of_the_samples(desk):
     assert (rows["warm"]["samples"], "energy" in out) == (2, True)
 
 
+def test_the_memory_of_an_engines_own_processes_counts(desk):
+    engine = "+workload.implementations.engine={_target_:toy_kernels.WithProcesses}"
+    rows, *_ = run(desk, engine, "only=[engine,resetting]")
+    assert [rows[name]["extra_memory_gib"] for name in ("engine", "resetting")] == [1, 0]
+
+
 def test_replays_run_in_bursts_and_count_for_their_repeats(desk):
     rows, events, _ = run(desk, REPLAYED, "only=[warm,resetting]", "profile=true")
     assert (rows["warm"]["energy_j"], rows["resetting"]["energy_j"]) == (1.5, None)

@@ -24,6 +24,13 @@ def warm(value, point, joules):
     return 2 * value
 
 
+class WithProcesses:
+    process_bytes = 2**30
+
+    def __call__(self, value, point):
+        return 2 * value
+
+
 class Resetting:
     def reset(self):
         pass

@@ -1,6 +1,7 @@
 """Every entry of the two workloads, with its real library."""
 
 import threading
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -69,10 +70,12 @@ def test_case(name, case):
 
 
 @pytest.mark.parametrize("case", ["qwen3", "ragged", "uneven", "one_token"])
-@pytest.mark.parametrize("name", ["hf_continuous", pytest.param("vllm", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", ["hf_continuous", "sglang", pytest.param("vllm", marks=pytest.mark.gpu)]
+)
 def test_an_engine_passes_on_its_logprobs(name, case):
-    if name == "vllm":
-        pytest.importorskip("vllm")
+    if name != "hf_continuous" and not find_spec(name):
+        pytest.skip(f"{name} is not installed")
     (planned,) = plan_points([*CASES[case], *WIDER, "dtype=bf16", f"only={name}"], multirun=False)
     engine, threads = instantiate(planned.entries[0].config), threading.active_count()
     try:
@@ -138,11 +141,12 @@ def test_a_rollout_has_every_row_and_metric(launch):
 
 
 def test_uneven_groups_beside_the_engines(launch):
-    chosen = only("graph", "vllm", "hf_continuous")
+    chosen = only("graph", "vllm", "sglang", "hf_continuous")
     run = launch(*CASES["uneven"], chosen, "workload.score_rows=0", "measure.samples=2")
     statuses = [run[name]["status"] for name in ("graph", "vllm", "hf_continuous")]
     assert statuses == ["ok", "unavailable", "ok"]
-    assert "pip install" in run["vllm"]["reason"] and "score_ms" not in run["graph"]
+    assert "pip install" in run["vllm"]["reason"] and "[sglang]" in run["sglang"]["reason"]
+    assert "score_ms" not in run["graph"]
     engine = run["hf_continuous"]
     assert 0 < engine["reserved_pool_gib"] <= engine["extra_memory_gib"]
     assert engine["tokens_per_s"] == pytest.approx(32 / engine["median_ms"] * 1e3)

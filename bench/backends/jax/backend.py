@@ -113,9 +113,9 @@ class JaxBackend:
     def is_usable(self) -> bool:
         return False  # an array that failed would fail every later wait
 
-    def monitor(self) -> Monitor:
+    def monitor(self, *own_pids: int) -> Monitor:
         if self.device.kind == "cpu":
-            return LoadMonitor(host_state.neighbours)
+            return LoadMonitor([*own_pids, *host_state.neighbours])
         if self.device.kind == "tpu":
             return nvidia.NvmlMonitor(flags=["unmonitored"])
         return nvidia.NvmlMonitor(*(nvidia.uuid_of(d.local_hardware_id) for d in self._devices))

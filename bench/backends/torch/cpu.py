@@ -85,8 +85,8 @@ class CpuBackend(TorchBackend):
     def is_usable(self) -> bool:
         return True
 
-    def monitor(self) -> LoadMonitor:
-        return LoadMonitor([rank.pid for rank in world.neighbours])
+    def monitor(self, *own_pids: int) -> LoadMonitor:
+        return LoadMonitor([*own_pids, *(rank.pid for rank in world.neighbours)])
 
 
 class AllocationMeter:

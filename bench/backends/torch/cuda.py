@@ -105,9 +105,10 @@ class CudaBackend(TorchBackend):
     def meter_energy(self) -> EnergyMeter | None:
         return None if world.shares_gpus else energy_meter(self._uuid)
 
-    def monitor(self) -> NvmlMonitor:
+    def monitor(self, *own_pids: int) -> NvmlMonitor:
         flags = [SHARED_DEVICE] * world.shares_gpus
-        return NvmlMonitor(self._uuid, own_processes=1 + len(world.neighbours), flags=flags)
+        own_processes = 1 + len(world.neighbours) + len(own_pids)
+        return NvmlMonitor(self._uuid, own_processes=own_processes, flags=flags)
 
 
 def _load_cublas(device: int) -> None:

@@ -8,7 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench.core.backend import Backend, HasEnergyMeter, Kernel, Repeating, Sample, load_backend
+from bench.core.backend import (
+    Backend,
+    HasEnergyMeter,
+    Kernel,
+    MemoryMeter,
+    Repeating,
+    Sample,
+    load_backend,
+)
 from bench.core.check import Deviation
 from bench.core.errors import first_line
 from bench.core.files import safe_name
@@ -64,6 +72,13 @@ class Caller:
     def time(self, timed_call: TimedCall) -> Sample:
         self.cool_cache()
         return self._time(timed_call)[0]
+
+    def add_process_memory(self, name: str, meter: MemoryMeter) -> None:
+        self._implementations[name].add_process_memory(meter)
+
+    @property
+    def pids(self) -> list[int]:
+        return [pid for built in self._implementations.values() for pid in built.pids]
 
     def compiled_since(self, before_ms: float | None) -> float | None:
         now_ms = self._backend.compile_ms()

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from bench.core.backend import Backend, Sample
+from bench.core.backend import Backend, MemoryMeter, Sample
 from bench.core.errors import InputError, Unavailable, describe, first_line
 from bench.core.hardware import HardwareConfig
 from bench.core.point import as_literal
@@ -36,6 +36,17 @@ class Implementation:
         """Returns the context in which its calls are to be recorded, if it has one."""
         context: AbstractContextManager[object] = getattr(self.function, "capturing", nullcontext)()
         return context
+
+    @property
+    def pids(self) -> list[int]:
+        """Returns the processes that work for it, as a serving engine's do."""
+        return list(getattr(self.function, "pids", ()))
+
+    def add_process_memory(self, meter: MemoryMeter) -> None:
+        """Adds what those processes hold, which no allocator of this one sees."""
+        size = getattr(self.function, "process_bytes", 0)
+        meter.peak_bytes += size
+        meter.held_bytes = {moment: held + size for moment, held in meter.held_bytes.items()}
 
     def has(self, step: str) -> bool:
         return bool(getattr(self.function, step, None))

@@ -47,6 +47,7 @@ def _try_size(send: Send, job: Job, group: RankGroup, backend: Backend) -> None:
             send(Step("trying its size", entry.name, limited=True))
             implementation.step("reset")
             backend.time(inputs.prepare(implementation.function))
+        implementation.add_process_memory(meter)
         outcome.peak_memory_bytes = inputs.input_bytes + meter.peak_bytes
         require_within_limit(outcome.peak_memory_bytes, point.hardware)
         implementation.step("close")

@@ -64,7 +64,7 @@ class Rounds:
         for name, call in yardsticks.items():
             if self._time_yardstick(name, call) is not None:  # its warm-up
                 samples[YARDSTICK + name] = []
-        monitor = self._backend.monitor()
+        monitor = self._backend.monitor(*self._caller.pids)
         measure = replace(self._measure, budget_s=self._measure.budget_s / self._job.repeats)
         for turn in take_turns(samples, measure):
             if not self._rows.open:

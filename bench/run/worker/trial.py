@@ -114,6 +114,7 @@ class Trial:
                 meter.forget_peak()
                 with limiting_memory(backend, hardware):
                     outputs = self._caller.call(name, "measuring memory")[1]
+        self._caller.add_process_memory(name, meter)
         outcome.record_memory(meter, self._problem.input_bytes, backend.size_of(outputs))
         require_within_limit(self._problem.input_bytes + meter.peak_bytes, hardware)
         if self._job.single_call:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from bench.workloads.decoding.interface import Completions, Request
 
 FREE_MEMORY_SHARE = 0.7  # the rest is for the engine's activations, the scorer and the check
+LOOPBACK_ONLY = {"DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def unpadded(prompts: Tensor, mask: Tensor) -> list[list[int]]:
@@ -22,6 +23,10 @@ def padded(tokens: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]])
         return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
     return Completions(stack(tokens, torch.int64), stack(logprobs, torch.float32))
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(tensor.nbytes for tensor in model.parameters())
 
 
 def block_bytes(model: Any, block_tokens: int) -> int:

@@ -1,6 +1,5 @@
 """vLLM's offline engine, in the worker's own process, as trainers colocate it."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +13,14 @@ import torch
 from torch import Tensor
 
 from bench.core.errors import Unavailable
-from bench.core.files import write_atomically
+from bench.core.files import short_digest, write_atomically
 from bench.workloads.decoding.implementations.engine import (
+    LOOPBACK_ONLY,
     block_bytes,
     padded,
     pool_blocks,
     unpadded,
+    weight_bytes,
 )
 from bench.workloads.decoding.interface import Completions, Request
 
@@ -28,10 +29,7 @@ MAX_RUNNING_ROWS = 1024  # likewise
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # in another process, its memory would not be metered
     "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
@@ -46,8 +44,7 @@ class Vllm:
 
     def setup(self, model: Any, request: Request) -> None:
         mode = _logprobs_mode(request)
-        weight_bytes = sum(tensor.nbytes for tensor in model.parameters())
-        blocks = pool_blocks(model, request, BLOCK_TOKENS, self._pool_gib, weight_bytes)
+        blocks = pool_blocks(model, request, BLOCK_TOKENS, self._pool_gib, weight_bytes(model))
         self.pool_bytes = blocks * block_bytes(model, BLOCK_TOKENS)
         settings = {
             "load_format": "dummy",  # the model's own weights follow
@@ -102,7 +99,7 @@ def _config_folder(model: Any) -> Path:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
     text, cache = config.to_json_string(), Path(import_module("vllm.envs").VLLM_CACHE_ROOT)
-    folder = cache / "rlsweep" / hashlib.sha256(text.encode()).hexdigest()[:10]
+    folder = cache / "rlsweep" / short_digest(text.encode())
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "config.json", text)
     return folder
@@ -124,7 +121,7 @@ def _contained() -> Iterator[None]:
     """vLLM's import turns cuDNN's attention off, and its start sets environment variables."""
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     try:
-        with patch.dict(os.environ, ENVIRONMENT):
+        with patch.dict(os.environ, LOOPBACK_ONLY | ENVIRONMENT):
             yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
