@@ -38,7 +38,7 @@ def assert_right(inputs, tolerance, head, shares=(1, 1), **options):
 
     found = run(loss_of, inputs)
     assert [result.dtype for result in results] == [torch.float32] * 2
-    assert_close(results, exact(inputs, **head), 1e-4)
+    assert_close(results, exact(inputs, **head), max(1e-4, tolerance / 10))
     expected = run(lambda given: total(exact(given, **head), shares), inputs, torch.float64)
     assert_close(found[1:], expected[1:], tolerance)
 

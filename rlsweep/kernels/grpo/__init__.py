@@ -1,1 +1,1 @@
-"""The fused LM head and GRPO loss."""
+"""The fused LM head: its log-probs, and the GRPO loss."""
