@@ -145,14 +145,14 @@ def follow(node: int, address: wire.Address, secret: str) -> bool:
 
 
 def _reach(node: int, address: wire.Address, secret: str) -> Connection:
-    deadline_s = awake_s() + JOIN_LIMIT_S
+    deadline_s = time.monotonic() + JOIN_LIMIT_S  # `awake_s` would take a slow try for a pause.
     while True:
         try:
             return wire.connect(address, secret, (node, own_code()))
         except AuthenticationError:
             raise InputError(f"{wire.SECRET_VARIABLE}: differs from node 0's") from None
         except (EOFError, OSError) as error:
-            if awake_s() > deadline_s:
+            if time.monotonic() > deadline_s:
                 raise _bad_endpoint(address, f"node 0 does not answer: {describe(error)}") from None
         time.sleep(POLL_S)
 
