@@ -93,7 +93,7 @@ def run(loss_of, inputs, dtype=None):
     leaves = {
         name: inputs[name].detach().to(dtype or inputs[name].dtype).requires_grad_()
         for name in ("hidden", "weight", "bias")
-        if name in inputs
+        if inputs.get(name) is not None
     }
     loss = loss_of(inputs | leaves)
     loss.backward()

@@ -80,8 +80,7 @@ def test_a_hub_models_head_is_its_true_one(tmp_path, fields, transforms):
     objective = make_objective(point)
     solution = solve(batch, objective, logps, torch.float32)
     found = solution.terms.sum(), solution.grad_hidden, solution.grad_weight, solution.grad_bias
-    inputs = {name: value for name, value in vars(batch).items() if value is not None}
-    expected = truth(inputs, **vars(objective))
+    expected = truth(vars(batch), **vars(objective))
     assert_close(found[: len(expected)], expected, 1e-4)
 
 

@@ -20,7 +20,6 @@ class FusedLinear:
         self._chunk, self._compiled, self._autocast = chunk, compiled, autocast
 
     def setup(self, batch: Batch, objective: Objective) -> None:
-        _refuse(batch, "softcap")
         self._loss = LigerFusedLinearGRPOLoss(
             beta=objective.beta,
             compiled=self._compiled,
@@ -31,10 +30,11 @@ class FusedLinear:
             loss_type=objective.loss_type,
             max_completion_length=objective.max_completion_length,
             importance_sampling_level=objective.importance_level,
-            temperature=objective.temperature / batch.logit_scale,
         )
 
     def __call__(self, batch: Batch, objective: Objective) -> Tensor:
+        _refuse(batch, "softcap")
+        self._loss.temperature = objective.temperature / batch.logit_scale
         columns = _columns(batch)
         # Without autocast, its backward GEMMs are fp32. In fp16 their operands would underflow,
         # because it makes the gradients before any loss scale reaches it.
