@@ -49,7 +49,7 @@ class Expected:
     def check(self, outputs: Mapping[str, object], upstream: float) -> dict[str, Deviation]:
         """`upstream` is the gradient that `backward` was given."""
         checked = {"loss": self._check_loss(outputs["loss"])}
-        for name in list(self._values)[1:]:
+        for name in (name for name in self._values if name != "loss"):
             kinds = self._kinds if name == "grad_hidden" else None
             arguments = name, outputs[name], self._values[name], self._device, self._bounds, kinds
             checked |= deviations(*arguments, upstream)
@@ -70,10 +70,9 @@ class Expected:
             gradient = outputs[name]
             found = _project(gradient, directions) if isinstance(gradient, Tensor) else gradient
             checked |= deviations(name, found, expected, self._device, bounds)
-        if (name := "grad_bias") in self._values:  # which is small, and which no sign changes
-            checked |= deviations(
-                name, outputs[name], self._values[name], self._device, self._bounds
-            )
+        if "grad_bias" in self._values:  # It is small, and no sign changes it.
+            pair = outputs["grad_bias"], self._values["grad_bias"]
+            checked |= deviations("grad_bias", *pair, self._device, self._bounds)
         return checked
 
     def _check_loss(self, loss: object) -> Deviation:

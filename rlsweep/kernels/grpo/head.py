@@ -70,8 +70,8 @@ class Head:
         for index, chunk in enumerate(self._exponentiated(live, first_is_done=True)):
             space.weigh_rows(chunk, source, self.logps, slopes, pulls)
             if needs_bias:
-                exps = space.exps_of(len(chunk))
-                self._bias_total.add_(space.spread_of(chunk).to(exps.dtype) @ exps)
+                spread = space.spread_of(chunk).to(space.rows.dtype)
+                self._bias_total.add_(spread @ space.exps_of(len(chunk)))
             if isinstance(source, Objective) and source.can_flatten_tokens:
                 space.pack()
             if needs_hidden:
