@@ -122,7 +122,7 @@ def test_the_reference_equals_an_fp32_copy(name):
     found = reference.expect(tuple(prompts[0].tolist()), (5, 6, 7))
     assert model.dtype == torch.bfloat16
     expected = logits_alone(model.float(), prompts, mask, tokens)[0]
-    assert_close(torch.from_numpy(found.logits), expected, atol=1e-5, rtol=0)
+    assert_close(found.logits, expected, atol=1e-5, rtol=0)
 
 
 def test_a_row_ending_5_eos_pad_has_two_tokens_scored():

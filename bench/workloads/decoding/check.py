@@ -89,7 +89,7 @@ class _Check:
 
     def exactly(self, index: int) -> None:
         expected = self._reference.expect(*self._rows[index])
-        logits, own = torch.from_numpy(expected.logits), self._own_logits(index)
+        logits, own = expected.logits, self._own_logits(index)
         draws = self._judge(index, logits, expected.slack)
         errors = self._errors(index, draws, expected.slack)
         if not expected.has_ties:

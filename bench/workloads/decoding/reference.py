@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,8 +23,7 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 class Expected(NamedTuple):
-    # [new_tokens, vocabulary]. As NumPy's, so that the CPU's memory meter does not count it.
-    logits: np.typing.NDArray[np.float32]
+    logits: Tensor  # [new_tokens, vocabulary], on the model's device
     bounds: dict[str, float]  # of the logits' relative errors
     slack: float  # how far a log-prob may err, and how close two must be to count as tied
     has_ties: bool  # between experts; the bounds and the slack then hold for most steps only
@@ -35,7 +33,8 @@ class Reference:
     def __init__(self, model: Any, request: Request, vocab_size: int, floor: float) -> None:
         self._model, self._request, self._floor = model, request, floor
         rows = max(1, REMEMBERED_BYTES // (4 * request.new_tokens * vocab_size))
-        self.expect = lru_cache(maxsize=rows)(self._expect)
+        # A GPU computes a row again in less time than it takes to copy it to the host.
+        self.expect = lru_cache(maxsize=rows if model.device.type == "cpu" else 0)(self._expect)
         self.latest_slack = 0.0
 
     @torch.no_grad()
@@ -61,7 +60,9 @@ class Reference:
             errors = named_errors("logits", plain, exact, exact.device)
             self.latest_slack = slacks.max().item()
         bounds = {name: error_bound(error, self._floor) for name, error in errors.items()}
-        return Expected(exact.cpu().numpy().copy(), bounds, self.latest_slack, detector.has_ties)
+        if exact.is_cpu:  # It is remembered in NumPy's memory, which the meter does not count.
+            exact = torch.from_numpy(exact.numpy().copy())
+        return Expected(exact, bounds, self.latest_slack, detector.has_ties)
 
     def _slacks(self, plain: Tensor, exact: Tensor, tokens: Tensor) -> Tensor:
         """Each step's, from many tokens' errors: that of a single one can be small by chance."""

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from bench.backends.torch.compare import exact_fp32
 from bench.core.errors import Unavailable
 from bench.core.files import short_digest, write_atomically
 from bench.workloads.decoding.implementations.engine import (
@@ -118,10 +119,10 @@ def _logprobs_mode(request: Request) -> str:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """vLLM's import turns cuDNN's attention off, and its start sets environment variables."""
+    """vLLM's import turns cuDNN's attention off, and its start sets variables and TF32."""
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     try:
-        with patch.dict(os.environ, LOOPBACK_ONLY | ENVIRONMENT):
+        with patch.dict(os.environ, LOOPBACK_ONLY | ENVIRONMENT), exact_fp32():
             yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
