@@ -10,6 +10,9 @@ class Graphs:
     def __init__(self) -> None:
         torch.cuda.empty_cache()  # a graph's pool cannot take blocks that PyTorch has cached
         self._stream = torch.cuda.Stream()
+        # cuBLAS cannot start during a capture. Its workspace for our stream is left to the capture,
+        # since torch.compile frees all workspaces, and only one in the graphs' pool stays ours.
+        torch.cuda.current_blas_handle()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def run(self, key: Hashable, function: Callable[[], Tensor]) -> Tensor:

@@ -44,6 +44,7 @@ MAX_PROMPT_SPLITS = 32
 SPLIT_PROMPT_KEYS = 256  # the fewest that repay a split of a tile
 # With a small cache, the programs are few and lean, so that later kernels can start beside them,
 # and the idle memory is set to prefetching.
+LEAN_ROWS = 8  # with more, only keys are prefetched
 PREFETCH_KEYS = 128  # by each split
 PREFETCH_MLP_BYTES = 9 * 2**20
 THREADS = tl.constexpr(128)  # Triton's default
@@ -56,7 +57,7 @@ class RowTiling(NamedTuple):
     each: int  # programs for a processor, where the keys are split
 
 
-SMALL_CACHE_TILING = RowTiling(STAGE_BYTES // 2, 4, 1)
+LEAN_TILING = RowTiling(STAGE_BYTES // 2, 4, 1)
 SHORT_SCAN_TILING = RowTiling(STAGE_BYTES // 2, 2, 2)  # beside tiles, or with split keys
 LONG_SCAN_TILING = RowTiling(STAGE_BYTES, 4, 2)
 
@@ -72,7 +73,8 @@ def attend(parts: Tensor, attention: Attention, batch: Batch, following: Project
     heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
     tiles = len(batch.tiles)
     is_short = tiles > 0 or rows * kv_heads <= processors(device)
-    tiling = SMALL_CACHE_TILING if is_small else SHORT_SCAN_TILING if is_short else LONG_SCAN_TILING
+    is_lean = is_small and rows <= LEAN_ROWS
+    tiling = LEAN_TILING if is_lean else SHORT_SCAN_TILING if is_short else LONG_SCAN_TILING
     splits = count_parts(rows * kv_heads, MAX_ROW_SPLITS, device, tiling.each)
     prompt_splits = 0
     if tiles:
@@ -99,7 +101,7 @@ def attend(parts: Tensor, attention: Attention, batch: Batch, following: Project
         up, gate = (*(linear.weight for linear in following.linears), None)[:2]
         assert up is not None
         column_bytes = sum(following.widths) * up.itemsize
-        columns = min(up.shape[1], PREFETCH_MLP_BYTES // column_bytes // 64 * 64) * is_small
+        columns = min(up.shape[1], PREFETCH_MLP_BYTES // column_bytes // 64 * 64) * is_lean
         _merge[(rows * heads,)](
             means, log_masses, out, up, gate, all_splits, *up.shape, columns, head_dim,
             triton.next_power_of_2(all_splits), block_dims(attention), **overlap_options(device),

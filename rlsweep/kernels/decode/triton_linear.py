@@ -32,6 +32,8 @@ def contract(x: Tensor, down: Projection) -> Tensor:
 
 def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
     (rows, depth), (width, *_) = x.shape, up.widths
+    if activation and rows > 2 * FEW_ROWS and x.itemsize == 2:  # cuBLAS is faster from here on
+        return torch_ops.expand(x, up, activation)
     first, *gate = up.linears
     tiling = tile_whole(rows, width, len(up.linears), first.weight.itemsize, x.device)
     low = _lora_input(x, up, depth, LORA_DEPTH_BYTES // x.itemsize)
