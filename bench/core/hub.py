@@ -1,7 +1,8 @@
-"""A model's shapes from the config.json of a hub model or a folder, with no weights."""
+"""What a hub model or a folder says without its weights: its config.json and its tokenizer."""
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
@@ -23,6 +24,7 @@ FIELDS = {name: (name,) for name in (*SHAPE_KEYS, *EXPERT_KEYS)} | {
     "layer_width": ("hidden_size",),
     "num_experts": ("num_experts", "num_local_experts"),
 }
+SIZE_KEYS = (*HEAD_KEYS, "num_hidden_layers", "num_attention_heads", "intermediate_size")
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
@@ -34,14 +36,52 @@ def model_name(model_id: str | None) -> str:
 
 def model_shape(model_id: str | None, name: str) -> int | str | None:
     """One of FIELDS. Those that only some workloads need may be None."""
-    config = _read(model_name(model_id))[1]
-    kind = str if name == "model_type" else int
-    value = next((config[key] for key in FIELDS[name] if isinstance(config.get(key), kind)), None)
+    source = model_name(model_id)
+    absent = set(absent_sizes(source))
+    if absent & {"hidden_size", "num_attention_heads"}:  # and what transformers derives from them
+        absent |= {"head_dim", "num_key_value_heads"} - config_record(source).keys()
+    value: int | str | None = None if name in absent else stored_shape(source)[name]
     if value is None and name in HEAD_KEYS:
-        raise InputError(f"model.id={model_id}: its {CONFIG_FILE} has no {name}; add model.{name}=")
-    if name == "layer_width" and value == model_shape(model_id, "hidden_size"):
-        return None
-    return None if type(value) is int and value < 1 else value
+        raise lacks(source, name)
+    return value
+
+
+def lacks(model_id: str, name: str) -> InputError:
+    return InputError(f"model.id={model_id}: its {CONFIG_FILE} has no {name}; add model.{name}=")
+
+
+@cache
+def stored_shape(model_id: str) -> Mapping[str, Any]:
+    """All of FIELDS as transformers takes them, with its defaults."""
+    config, shape = _read(model_name(model_id))[1], {}
+    for name, keys in FIELDS.items():
+        kind = str if name == "model_type" else int
+        value = next((config[key] for key in keys if isinstance(config.get(key), kind)), None)
+        shape[name] = None if type(value) is int and value < 1 else value
+    return shape | {"layer_width": None} if shape["layer_width"] == shape["hidden_size"] else shape
+
+
+@cache
+def absent_sizes(model_id: str) -> list[str]:
+    """Those for which transformers would take another model's, since the file gives none.
+
+    A section such as `text_config` is different: transformers leaves its defaults out of that.
+    """
+    record, shape = config_record(model_id), stored_shape(model_id)  # these need transformers too
+    from transformers import CONFIG_MAPPING
+
+    if record.get("model_type") not in CONFIG_MAPPING:
+        return []
+    family = CONFIG_MAPPING[record["model_type"]]
+    if any(record.get(section) for section in (*TEXT_SECTIONS, *family.sub_configs)):
+        return []
+    spelt = {name: (*FIELDS[name], family.attribute_map.get(name)) for name in SIZE_KEYS}
+    absent = [name for name in SIZE_KEYS if shape[name] and not record.keys() & spelt[name]]
+    if not absent:
+        return []
+    # Some come from other keys, such as the layers from a list of their kinds.
+    usual = _language_part({"model_type": record["model_type"]})
+    return [name for name in absent if shape[name] in map(usual.get, FIELDS[name])]
 
 
 def config_record(model_id: str) -> dict[str, Any]:
@@ -68,6 +108,24 @@ def files_digest(model_id: str, with_weights: bool) -> str:
 def language_fields(model_id: str) -> dict[str, Any]:
     """Of a known architecture, in today's spelling and with the defaults filled in."""
     return dict(_read(model_name(model_id))[1])
+
+
+@cache
+def load_tokenizer(source: str, key: str = "model.id") -> Any:
+    """Of a hub model or a folder. Errors name the setting `key`."""
+    if not find_spec("transformers"):
+        raise InputError(f"{key}={source}: needs transformers: pip install transformers")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(Path(source).expanduser()), trust_remote_code=False
+        )
+    except Exception as error:  # of many kinds, from three libraries
+        raise InputError(f"{key}={source}: no usable tokenizer: {describe(error)}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made empty, where files are missing
+        raise InputError(f"{key}={source}: has no tokenizer files")
+    return tokenizer
 
 
 @cache

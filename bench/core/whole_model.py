@@ -1,21 +1,23 @@
 """What every workload that builds a whole model asks of its settings."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
 
 from bench.core.errors import InputError
-from bench.core.hub import model_shape
-from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
+from bench.core.hub import absent_sizes, lacks, stored_shape
+from bench.core.model import ModelConfig
 from bench.core.shape import Shape
 
 MAX_LAYERS = 10_000
 
 
 def require_layers(model: ModelConfig, other_keys: Iterable[str] = ()) -> None:
+    if model.id and (absent := [k for k in absent_sizes(model.id) if getattr(model, k) is None]):
+        raise lacks(model.id, absent[0])
     for key in ("model_type", "num_hidden_layers", "num_attention_heads", *other_keys):
         if getattr(model, key) is None:
             raise InputError(f"model.{key}: this workload needs it, and {model.name} has none")
-    if (layers := Shape.of(model).layers) > MAX_LAYERS:
+    if (layers := model.num_hidden_layers or 1) > MAX_LAYERS:
         raise InputError(f"model.num_hidden_layers={layers}: must be at most {MAX_LAYERS}")
 
 
@@ -32,10 +34,8 @@ def require_rotary_heads(model: ModelConfig) -> None:
 
 def require_stored_shape(model: ModelConfig, source: str) -> None:
     """That the weights of this hub model or folder fit the point."""
-    values: dict[str, Any] = {key: model_shape(source, key) for key in (*SHAPE_KEYS, *EXPERT_KEYS)}
-    asked, found = (
-        vars(Shape.of(m)) | {"model_type": m.model_type} for m in (model, ModelConfig(**values))
-    )
+    both = (replace(model, id=None), ModelConfig(**stored_shape(source)))
+    asked, found = (vars(Shape.of(m)) | {"model_type": m.model_type} for m in both)
     for key in asked:
         if asked[key] != found[key]:
             raise InputError(

@@ -41,6 +41,9 @@ def test_shapes_of_a_folder(tmp_path, kind, encoding):
         ("{", "config.json cannot be read"),
         ("[]", "config.json cannot be read"),
         ('{"hidden_size": 8}', "has no vocab_size; add model.vocab_size="),
+        ('{"model_type": "llama", "vocab_size": 9}', "has no hidden_size; add model.hidden_size="),
+        ('{"model_type": "gpt2", "n_embd": 48}', "has no vocab_size"),
+        ('{"model_type": "gemma3"}', "has no hidden_size"),
     ],
 )
 def test_unusable_folders(tmp_path, content, message):
@@ -48,6 +51,31 @@ def test_unusable_folders(tmp_path, content, message):
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(InputError, match=message):
         model_of(tmp_path)
+
+
+def test_a_size_that_the_file_lacks_can_be_given(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 9}')
+    given = ["workload=generation"]
+    for key, size in (sizes | {"intermediate_size": 8}).items():
+        with pytest.raises(InputError, match=f"has no {key}; add model.{key}="):
+            model_of(tmp_path, *given)
+        given.append(f"model.{key}={size}")
+    assert model_of(tmp_path, *given).attention_shape() == (4, 4, 16)
+
+
+def test_a_text_section_leaves_out_its_defaults(tmp_path):
+    fields = {"model_type": "gemma3", "text_config": {"hidden_size": 48}}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert model_of(tmp_path).vocab_size == 262_208
+
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen3-8B", "./checkpoint", "/models/mine"])
+def test_a_hub_name_in_place_of_a_preset_gets_the_right_command(name):
+    with pytest.raises(
+        InputError, match=f"model={name}: is no preset; .*model=hf model.id={name}$"
+    ):
+        plan_points([f"model={name}"], False)
 
 
 def test_a_folder_is_measured_under_its_name(launch, tmp_path):

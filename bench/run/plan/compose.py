@@ -96,6 +96,10 @@ def compose_config(overrides: Sequence[str], with_hydra: bool = False) -> DictCo
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         if "submitit" in option:
             raise InputError(f"{group}: Slurm needs: pip install hydra-submitit-launcher") from None
+        if group.startswith("model/"):  # a slash in the value, as in a hub name or a path
+            name = f"{group}/{option}".removeprefix("model/")
+            advice = f"for a hub model or a folder, use model=hf model.id={name}"
+            raise InputError(f"model={name}: is no preset; {advice}") from None
         advice = suggest(option, error.options or group_options(group))
         raise InputError(f"{group}={option}: unknown option; {advice}") from None
     except _CONFIG_ERRORS as error:

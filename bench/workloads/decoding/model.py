@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from bench.core.errors import InputError, Unavailable, describe
-from bench.core.hub import config_record, model_shape
+from bench.core.architecture import causal_config, point_record
+from bench.core.errors import InputError, describe
 from bench.core.model import SHAPE_KEYS, ModelConfig
 from bench.core.shape import Shape
 from bench.workloads.decoding.source import weights_source
@@ -34,19 +34,10 @@ def build_model(model: ModelConfig, dtype: torch.dtype, device: str, seed: int) 
 
 def transformers_config(model: ModelConfig) -> Any:
     """Raises Unavailable."""
-    record: dict[str, Any] = {"model_type": model.model_type, "bos_token_id": None}
-    record |= {"eos_token_id": EOS_TOKEN_ID, "pad_token_id": EOS_TOKEN_ID}
     if model.id:
-        record = config_record(model.id)
-    if not model.id or any(getattr(model, k) != model_shape(model.id, k) for k in SHAPE_KEYS):
-        record.pop("layer_types", None)  # it follows from the number of layers
-        record |= _config_fields(model)
-    family = record.get("model_type")
-    config = AutoConfig.for_model(**record) if family in transformers.CONFIG_MAPPING else None
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if config is None or not is_causal or config.is_encoder_decoder:
-        raise Unavailable(f"{family} is no decoder-only language model that transformers knows")
-    return config
+        return causal_config(point_record(model))
+    ids = {"bos_token_id": None, "eos_token_id": EOS_TOKEN_ID, "pad_token_id": EOS_TOKEN_ID}
+    return causal_config(ids | _config_fields(model))
 
 
 @torch.no_grad()
@@ -71,7 +62,7 @@ def _config_fields(model: ModelConfig) -> dict[str, Any]:
     return fields | {
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
-        "intermediate_size": model.intermediate_size or shape.mlp_width,  # not an expert's
+        "intermediate_size": shape.mlp_width,
     }
 
 

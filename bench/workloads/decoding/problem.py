@@ -7,12 +7,12 @@ from torch import Tensor
 
 from bench.backends.torch.compare import Snapshot
 from bench.core.check import ERROR_FLOORS, Deviation
+from bench.core.hub import load_tokenizer
 from bench.core.point import Point
 from bench.workloads.decoding.calls import DecodingCalls, Outputs
 from bench.workloads.decoding.check import check_outputs, spot_check_outputs
 from bench.workloads.decoding.reference import Reference
 from bench.workloads.decoding.source import weights_source
-from bench.workloads.decoding.text import load_tokenizer
 
 
 class DecodingProblem(DecodingCalls):

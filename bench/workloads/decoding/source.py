@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bench.core.architecture import require_accepted
 from bench.core.errors import InputError
 from bench.core.hub import model_shape
 from bench.core.model import EXPERT_KEYS, PRETRAINED, ModelConfig
@@ -35,6 +36,8 @@ def require_usable(model: ModelConfig) -> None:
         _require_consistent(model)
     if model.weights == PRETRAINED:
         _require_weights(model)
+    if model.id:
+        require_accepted(model)
     for key in EXPERT_KEYS:
         if getattr(model, key) != (model_shape(model.id, key) if model.id else None):
             raise InputError(f"model.{key}: this workload takes experts only as model=hf has them")

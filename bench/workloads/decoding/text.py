@@ -3,13 +3,14 @@
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bench.core.errors import InputError, describe
 from bench.core.files import short_digest
+from bench.core.hub import load_tokenizer
 from bench.core.model import ModelConfig
 from bench.workloads.decoding.source import weights_source
 
@@ -31,19 +32,6 @@ class _File(NamedTuple):
 
 def vocabulary_of(model: ModelConfig) -> Vocabulary:
     return Vocabulary(model.vocab_size, weights_source(model))
-
-
-@cache
-def load_tokenizer(source: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # of many kinds, from three libraries
-        raise InputError(f"model.id={source}: no usable tokenizer: {describe(error)}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made empty, where files are missing
-        raise InputError(f"model.id={source}: has no tokenizer files")
-    return tokenizer
 
 
 def encode(text: str, vocabulary: Vocabulary, with_special: bool = False) -> list[int]:

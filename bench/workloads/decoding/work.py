@@ -1,6 +1,8 @@
 """The least work of generating and scoring."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,41 +24,68 @@ def decoding_work(
     """Both lists have an item for each row, and each `group_size` rows share a prompt.
 
     A shared prompt is computed, stored and read once, and a finished row costs nothing. A pass
-    reads the fewest experts if all its tokens choose the same ones.
+    reads the fewest experts if all its tokens choose the same ones. A model whose counts are not
+    known has no floor.
     """
+    counts: dict[str, float] = {"tokens": sum(lengths)}
+    if not shape.is_exact:
+        resident = shape.counted.parameters * value_bytes if shape.counted else 0
+        return Work(0, 0, resident, counts, {"decode": PhaseWork(0, 0, max(lengths) - 1)})
     prompts = np.array(prompt_lengths[::group_size], float)  # [groups]
     steps = np.array(lengths, float).reshape(-1, group_size) - 1  # [groups, group_size]
     weight_bytes = (shape.active_parameters + shape.head_parameters) * value_bytes
-    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * value_bytes  # cached
+    state_bytes = shape.counts.state_values * value_bytes
     prompted, stepped, longest = int(prompts.sum()), int(steps.sum()), int(steps.max())
-    prefill_flops = shape.forward_flops(prompted, len(prompts), _pairs(prompts))
-    step_pairs = float(prompts @ steps.sum(1)) + _pairs(steps)
-    decode_flops = shape.forward_flops(stepped, stepped, step_pairs)
-    phases = {"prefill": PhaseWork(prefill_flops, weight_bytes + prompted * token_bytes)}
+
+    def cache_bytes(tokens: Callable[[float], Any]) -> Any:
+        """`tokens` counts them for a layer with a given window."""
+        return sum(tokens(a.window) * a.cached_values for a in shape.counts.attention) * value_bytes
+
+    prefill_flops = shape.forward_flops(prompted, len(prompts), partial(causal_pairs, prompts))
+    decode_flops = shape.forward_flops(stepped, stepped, partial(_step_pairs, prompts, steps))
+    written = cache_bytes(lambda window: float(np.minimum(prompts, window).sum()))
+    written += len(prompts) * state_bytes
+    phases = {"prefill": PhaseWork(prefill_flops, weight_bytes + written)}
     if longest:
-        tokens_read = float(prompts @ steps.max(1)) + _pairs(steps)
-        step_bytes = longest * weight_bytes + tokens_read * token_bytes
-        phases["decode"] = PhaseWork(decode_flops, step_bytes, longest)
+        read = cache_bytes(partial(_tokens_read, prompts, steps)) + stepped * state_bytes
+        phases["decode"] = PhaseWork(decode_flops, longest * weight_bytes + read, longest)
     if scored:  # a trainer's pass gives every row its own copy of the prompt
         phases["score"] = PhaseWork(group_size * prefill_flops + decode_flops, weight_bytes)
-    cache_bytes = _most_cached(prompts, steps) * token_bytes
+    held = cache_bytes(partial(_tokens_held, prompts, steps))
+    held += np.arange(steps.size, 0, -1) * state_bytes
     return Work(
         flops=sum(phase.flops for phase in phases.values()),
         bytes_moved=sum(phase.bytes_moved for phase in phases.values()),
-        bytes_resident=shape.parameters * value_bytes + cache_bytes,
-        counts={"tokens": sum(lengths)},
+        bytes_resident=shape.parameters * value_bytes + float(held.max()),
+        counts=counts,
         phases=phases,
     )
 
 
-def _pairs(lengths: Counts) -> float:
-    """Of a query and a key, under a causal mask."""
-    return float((lengths * (lengths + 1) / 2).sum())
+def causal_pairs(lengths: Counts, window: float) -> float:
+    """Of a query and a key, where a query sees the last `window` keys up to its own."""
+    beyond = np.maximum(lengths - window, 0)
+    return float((lengths * (lengths + 1) / 2 - beyond * (beyond + 1) / 2).sum())
 
 
-def _most_cached(prompts: Counts, steps: Counts) -> float:
-    """The tokens held at the fullest step, which is some row's last."""
+def _step_pairs(prompts: Counts, steps: Counts, window: float) -> float:
+    before: float = steps.shape[1] * causal_pairs(prompts, window)
+    return causal_pairs(prompts[:, None] + steps, window) - before
+
+
+def _tokens_read(prompts: Counts, steps: Counts, window: float) -> float:
+    """A group's longest row reads the prompt for all, and each row reads its own tokens."""
+    longest = steps.max(1, keepdims=True)
+    others = causal_pairs(steps, window) - causal_pairs(longest, window)
+    return _step_pairs(prompts, longest, window) + others
+
+
+def _tokens_held(prompts: Counts, steps: Counts, window: float) -> Counts:
+    """At each row's last step, from the first row to end. The fullest step is among these."""
     ends, order = np.sort(steps, axis=None), steps.max(1).argsort()
-    prompts_from = prompts[order][::-1].cumsum()[::-1]  # of the groups that end no sooner
-    held_prompts = prompts_from[steps.max(1)[order].searchsorted(ends)]
-    return float((held_prompts + ends * np.arange(len(ends), 0, -1)).max())
+    ended = steps.max(1)[order].searchsorted(ends)  # groups
+    prompts_from = np.minimum(prompts, window)[order][::-1].cumsum()[::-1]
+    in_view = (len(prompts) - ended) * np.maximum(window - ends, 0)
+    own = np.minimum(ends, window) * np.arange(len(ends), 0, -1)
+    held: Counts = own + np.minimum(prompts_from[ended], in_view)
+    return held

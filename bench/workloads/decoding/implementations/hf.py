@@ -15,9 +15,9 @@ CACHE_MULTIPLE = 64  # cuDNN's attention takes a third longer over a cache of od
 
 
 class Generate:
-    """`compile_mode` also selects the static cache."""
+    """`compile_mode` also selects the static cache. With no `attention`, transformers chooses."""
 
-    def __init__(self, attention: str = "sdpa", compile_mode: str | None = None) -> None:
+    def __init__(self, attention: str | None = None, compile_mode: str | None = None) -> None:
         self._attention, self._options = attention, {}
         if compile_mode:
             require_compiler()
@@ -29,7 +29,9 @@ class Generate:
         if self._options and not model._can_compile_fullgraph:
             family = model.config.model_type
             raise Unavailable(f"transformers cannot compile {family} with a static cache")
-        self._model = with_attention(model, self._attention)
+        # Its choice is SDPA, or eager for a model that SDPA cannot compute, such as gpt-oss.
+        attention = self._attention or model.get_correct_attn_implementation(None)
+        self._model = with_attention(model, attention)
         # In place of the checkpoint's, whose EOS and penalties would change the work.
         self._model.generation_config = GenerationConfig(
             do_sample=bool(request.temperature),
