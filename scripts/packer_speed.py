@@ -2,7 +2,7 @@
 
 import time
 
-from bench.workloads.sequence_packing.lengths import DISTRIBUTIONS, draw_lengths
+from bench.workloads.lengths.draw import DISTRIBUTIONS, draw_lengths
 from rlsweep import pack_lengths
 
 if __name__ == "__main__":

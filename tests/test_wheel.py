@@ -37,7 +37,7 @@ def test_the_commands_work_beside_a_users_bench_script(site, outside, tmp_path):
     assert run(command, "--version", **outside) == f"rlsweep {rlsweep.__version__}\n"
     assert "rlsweep aggregate outputs/" in run(command, "--help", **outside)
     assert run(command, "calibrate", "--help", **outside).startswith("usage: rlsweep calibrate")
-    assert len(run(command, "sweep=grpo_vocab", "dry_run=true", **outside).splitlines()) == 4
+    assert run(command, "sweep=grpo_vocab", "dry_run=true", **outside).count("grpo_loss ") == 4
 
     sweep = ["model=tiny", "only=[eager,fused]", "-m", "seq_len=8,16", "measure.samples=2"]
     run(command, *sweep, **outside)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
@@ -209,9 +209,20 @@ class Workload:
         """Where each implementation gets a process, this runs once, and stands in for `build`."""
         return None
 
+    def describe_inputs(self, point: Point) -> Sequence[str]:
+        """Lines that every launch prints first, such as how it has read an input file."""
+        return ()
+
     def preview(self, point: Point) -> list[str]:
-        """Lines for `dry_run`, which knows no device."""
-        return []
+        """Lines for `dry_run`, which knows no device. By default, the estimate of memory."""
+        dtype, hardware = "bf16" if point.dtype == "auto" else point.dtype, point.hardware
+        where = f" in {dtype}" if dtype else ""
+        if hardware.launcher:  # the GPUs are not counted yet, so a node stands for one
+            hardware = replace(hardware, world_size=hardware.world_size or hardware.nnodes)
+            where += f", for each rank of {hardware.ranks}"
+        size = self.work(replace(point, dtype=dtype, hardware=hardware)).bytes_resident
+        shown = f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
+        return [f"memory: at least {shown}{where}"] if size else []
 
     def build_inputs(self, point: Point, device: Device) -> Inputs:
         """For the unchecked tries of `find_max`; worth overriding where the reference is slow."""

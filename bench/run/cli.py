@@ -97,8 +97,8 @@ def _list_points(plan: Sequence[Planned]) -> int:
     labels = label_points([planned.point for planned in plan])
     for planned, label in zip(plan, labels, strict=True):
         print(printable(f"{label}: {', '.join(entry.name for entry in planned.entries)}"))
-        with blaming_workload(planned.point):
-            lines = planned.point.workload.preview(planned.point)
+        with blaming_workload(point := planned.point):
+            lines = [*point.workload.describe_inputs(point), *point.workload.preview(point)]
         for line in lines:
             print(f"  {printable(line)}")
     return 0

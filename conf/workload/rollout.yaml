@@ -24,6 +24,7 @@ workload:
   prompt_len: null      # a number makes all prompts random tokens of that length
   lengths: fixed        # where rows end: fixed at new_tokens, long_tail, or a file of your own
   lengths_column: null  # a heading or a number from 1, where the file has several
+  lengths_tokenizer: null  # a hub name or a folder, where the file has the completions' text
   lengths_median: ${if_tiny:4,205}  # of long_tail, which is log-normal
   lengths_sigma: 0.9
   score_rows: null      # rows in one scoring pass; null is all, and 0 turns scoring off

@@ -18,6 +18,7 @@ workload:
   lengths: high_variance        # or random, or a file of your own
   lengths_column: null          # a heading or a number from 1, where the file has several
   prompt_lengths_column: null   # likewise; none ignores the file's
+  lengths_tokenizer: null       # a hub name or a folder, where the file has the completions' text
   generations: ${if_tiny:4,8}   # completions for each prompt
   prompt_len: ${if_tiny:4,8}
   prompt_limit: ${if_tiny:16,1024}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.workloads.sequence_packing.lengths import draw_lengths
+from bench.workloads.lengths.draw import draw_lengths
 from rlsweep import TrainSequence, pack_lengths, pack_sequences
 
 SIZES = st.lists(st.tuples(st.integers(1, 20), st.integers(1, 44)), min_size=1, max_size=80)

@@ -62,7 +62,7 @@ def test_variants_are_rows_and_can_be_chosen(launch):
     assert names == {"fused[chunk_tokens=16]", "fused[chunk_tokens=null]"}
     assert run["fused[chunk_tokens=16]"]["speedup"] is None
     chosen = launch(variants, "only=['fused[chunk_tokens=16]']", "dry_run=true")
-    assert chosen.out == "grpo_loss tiny: fused[chunk_tokens=16]\n"
+    assert chosen.out.splitlines()[::2] == ["grpo_loss tiny: fused[chunk_tokens=16]"]
 
 
 def test_state_steps_phases_and_memory(launch, tmp_path):
@@ -135,11 +135,24 @@ def test_own_preset_from_a_config_dir(launch, tmp_path):
 def test_dry_run_lists_and_writes_nothing(launch):
     run = launch("-m", "model=qwen3_4b,llama3_8b", "seed=range(2)", "dry_run=true", only("cce"))
     assert run.out.splitlines() == [
-        f"grpo_loss {model} seed={seed}: cce"
-        for model in ("qwen3_4b", "llama3_8b")
+        line
+        for model, gib in (("qwen3_4b", 1.5), ("llama3_8b", 2.0))
         for seed in (0, 1)
+        for line in (f"grpo_loss {model} seed={seed}: cce", f"  memory: at least {gib} GiB in bf16")
     ]
     assert not run.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "line"),
+    [
+        ("workload=generation model=opt_6_7b", "at least 28.7 GiB in fp16"),
+        ("workload=rollout model=qwen2_5_1_5b workload.lengths=long_tail", "2.9 GiB in bf16"),
+        ("workload=tp_qknorm hardware=multi_cpu", "MiB in bf16, for each rank of 2"),
+    ],
+)
+def test_dry_run_shows_the_estimate_of_memory(launch, overrides, line):
+    assert launch(*overrides.split(), "dry_run=true").out.endswith(f"{line}\n")
 
 
 def test_a_renamed_private_function_of_torch_costs_only_its_column(launch, tmp_path, monkeypatch):

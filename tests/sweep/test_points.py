@@ -164,7 +164,8 @@ def test_quick_planning_agrees_with_hydra():
 def test_a_file_runs_without_the_multirun_flag(desk):
     (desk.folder / "own.yaml").write_text("zip: {seq_len: [1k, 2k], seed: [5, 6]}")
     listed = desk.run("sweep=own.yaml", "dry_run=true").stdout
-    assert listed == "toy tiny seq_len=1024 seed=5: plain\ntoy tiny seq_len=2048 seed=6: plain\n"
+    points = [line for line in listed.splitlines() if not line.startswith("  ")]
+    assert points == ["toy tiny seq_len=1024 seed=5: plain", "toy tiny seq_len=2048 seed=6: plain"]
     assert desk.run("sweep=own.yaml").returncode == 0
     assert desk.ran("seq_len") == [(1024, "plain", "ok"), (2048, "plain", "ok")]
 

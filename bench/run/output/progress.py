@@ -70,6 +70,7 @@ def announce(backlog: Backlog, slots: int | None, argv: Sequence[str]) -> None:
 
 def _notes(task: Task) -> Iterator[str]:
     point, device = task.point, task.info.device
+    yield from point.workload.describe_inputs(point)
     if task.planned.point.dtype == "auto" and point.dtype != "bf16":
         yield (
             f"dtype=auto is {point.dtype} here: this device has no bf16 GEMM, "

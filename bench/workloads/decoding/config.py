@@ -10,6 +10,7 @@ from omegaconf import MISSING
 from bench.backends.torch import TORCH_DEVICES
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_range
+from bench.core.hub import load_tokenizer
 from bench.core.model import PRETRAINED, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_BYTES, MAX_BATCH_SIZE, MAX_SIZE, Point
 from bench.core.shape import Shape
@@ -18,7 +19,7 @@ from bench.workloads.decoding import text
 from bench.workloads.decoding.lengths import FIXED, LONG_TAIL, from_file, long_tail, read_file
 from bench.workloads.decoding.source import max_positions, require_usable, weights_source
 from bench.workloads.decoding.work import decoding_work
-from bench.workloads.sequence_packing.lengths_file import LengthsFile
+from bench.workloads.lengths.file import LengthsFile
 
 MAX_SIGMA = 10
 
@@ -75,7 +76,7 @@ class Decoding(Workload):
             raise InputError("workload.show_text: needs model.weights=pretrained to write any text")
         require_usable(point.model)
         if source := weights_source(point.model):
-            text.load_tokenizer(source)  # the completions are kept as text
+            load_tokenizer(source)  # the completions are kept as text
         longest, positions = self.prompt_lengths(point)[0], max_positions(point.model)
         if positions and longest + self.new_tokens > positions:
             raise InputError(
@@ -116,6 +117,7 @@ class Rollout(Decoding):
     lengths_median: float = 205
     lengths_sigma: float = 0.9
     score_rows: int | None = None
+    lengths_tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         if self.lengths.lower() in (FIXED, LONG_TAIL):
@@ -124,7 +126,10 @@ class Rollout(Decoding):
     def settings(self) -> dict[str, Any]:
         """A file that was edited is another point."""
         file = self._lengths_file()
-        return super().settings() | {"lengths_digest": file and file.digest}
+        settings = super().settings() | {"lengths_digest": file and file.digest}
+        if self.lengths_tokenizer is None:  # so that results match stored ones that lack the key
+            del settings["lengths_tokenizer"]
+        return settings
 
     def validate(self, point: Point) -> None:
         require_range(
@@ -135,8 +140,10 @@ class Rollout(Decoding):
         require_range("workload.lengths_sigma", self.lengths_sigma, 0, MAX_SIGMA)
         require_range("workload.score_rows", self.score_rows, 0, MAX_BATCH_SIZE)
         super().validate(point)
-        if self._lengths_file() is None and self.lengths_column is not None:
-            raise InputError(f"workload.lengths_column: is for a file, not for {self.lengths}")
+        file = self._lengths_file()
+        for name in ("lengths_column", "lengths_tokenizer"):
+            if file is None and getattr(self, name) is not None:
+                raise InputError(f"workload.{name}: is for a file, not for {self.lengths}")
 
     def group_size(self, point: Point) -> int:
         assert point.batch_size
@@ -164,11 +171,15 @@ class Rollout(Decoding):
         file = self._lengths_file()
         return None if file is None else from_file(file, rows, limit, point.seed)
 
+    def describe_inputs(self, point: Point) -> Sequence[str]:
+        return file.notes if (file := self._lengths_file()) else ()
+
     def preview(self, point: Point) -> list[str]:
         if (drawn := self.completion_lengths(point)) is None:
-            return []
+            return super().preview(point)
         return [
-            f"{len(drawn)} completions of {min(drawn)} to {max(drawn)} tokens, {sum(drawn)} in all"
+            f"{len(drawn)} completions of {min(drawn)} to {max(drawn)} tokens, {sum(drawn)} in all",
+            *super().preview(point),
         ]
 
     def _rows(self, point: Point) -> int:
@@ -180,7 +191,7 @@ class Rollout(Decoding):
     def _lengths_file(self) -> LengthsFile | None:
         if self.lengths in (FIXED, LONG_TAIL):
             return None
-        return read_file(self.lengths, self.lengths_column, self.new_tokens)
+        return read_file(self.lengths, self.lengths_column, self.new_tokens, self.lengths_tokenizer)
 
 
 @dataclass

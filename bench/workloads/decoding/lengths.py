@@ -4,8 +4,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from bench.workloads.sequence_packing.lengths import draw_lengths
-from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
+from bench.workloads.lengths.draw import draw_lengths
+from bench.workloads.lengths.file import LengthsFile, read_lengths
 
 FIXED, LONG_TAIL = "fixed", "long_tail"
 
@@ -18,9 +18,12 @@ def long_tail(rows: int, median: float, sigma: float, limit: int, seed: int) -> 
     return list(np.random.default_rng(seed).permutation(lengths).tolist())
 
 
-def read_file(name: str, column: str | None, limit: int) -> LengthsFile:
+def read_file(
+    name: str, column: str | None, limit: int, tokenizer: str | None = None
+) -> LengthsFile:
     """Its prompts' lengths are ignored, since a group shares one prompt."""
-    return read_lengths(name, column, "none", limit, limit, "new_tokens", f"{FIXED} or {LONG_TAIL}")
+    named = f"{FIXED} or {LONG_TAIL}"
+    return read_lengths(name, column, "none", limit, limit, "new_tokens", named, tokenizer)
 
 
 def from_file(file: LengthsFile, rows: int, limit: int, seed: int) -> list[int]:

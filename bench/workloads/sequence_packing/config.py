@@ -1,5 +1,6 @@
 """The workload's settings, and what follows from them without a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,10 @@ from bench.core.model import EXPERT_KEYS, SHAPE_KEYS, ModelConfig
 from bench.core.point import DTYPE_ALIASES, DTYPE_BYTES, Point
 from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Solution, Work, Workload
+from bench.workloads.lengths.draw import Lengths, draw_lengths, is_named
+from bench.workloads.lengths.file import LengthsFile, read_lengths
 from bench.workloads.sequence_packing.footprint import token_bytes
 from bench.workloads.sequence_packing.implementations.buckets import choose_widths
-from bench.workloads.sequence_packing.lengths import Lengths, draw_lengths, is_named
-from bench.workloads.sequence_packing.lengths_file import LengthsFile, read_lengths
 from bench.workloads.sequence_packing.source import require_usable, weights_source
 from rlsweep import pack_lengths
 
@@ -50,6 +51,7 @@ class SequencePacking(Workload):
     remat: str = MISSING
     flash_attention: bool = MISSING
     flash_block: int = MISSING
+    lengths_tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         self.lengths = self.lengths.lower() if is_named(self.lengths) else self.lengths
@@ -59,8 +61,9 @@ class SequencePacking(Workload):
         """A file that was edited is another point."""
         file = self._file()
         settings = super().settings() | {"lengths_digest": file and file.digest}
-        if not self.off_policy:  # so that on-policy results match stored ones that lack the key
-            del settings["off_policy"]
+        for name in ("off_policy", "lengths_tokenizer"):
+            if not settings[name]:  # so that results match stored ones that lack the key
+                del settings[name]
         return settings
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
@@ -90,7 +93,7 @@ class SequencePacking(Workload):
                 f"batch_size={point.batch_size}: with workload.generations={self.generations}, "
                 f"that is more than {MAX_SEQUENCES} sequences"
             )
-        for name in ("lengths_column", "prompt_lengths_column"):
+        for name in ("lengths_column", "prompt_lengths_column", "lengths_tokenizer"):
             if getattr(self, name) is not None and is_named(self.lengths):
                 raise InputError(f"workload.{name}: is for a file, not for {self.lengths}")
         require_usable(point.model)
@@ -129,7 +132,8 @@ class SequencePacking(Workload):
         if is_named(self.lengths):
             return None
         columns = (self.lengths_column, self.prompt_lengths_column)
-        return read_lengths(self.lengths, *columns, self.response_limit, self.prompt_limit)
+        limits = (self.response_limit, self.prompt_limit)
+        return read_lengths(self.lengths, *columns, *limits, tokenizer=self.lengths_tokenizer)
 
     def step_lengths(self, point: Point) -> Lengths:
         assert point.batch_size and point.seed is not None
@@ -160,6 +164,9 @@ class SequencePacking(Workload):
         resident = sum(state.values())
         counts = {"tokens": float(lengths.totals.sum())}
         return Work(flops, 2 * resident, resident - state["gradients"], counts, has_mfu=True)
+
+    def describe_inputs(self, point: Point) -> Sequence[str]:
+        return file.notes if (file := self._file()) else ()
 
     def preview(self, point: Point) -> list[str]:
         lengths, state = self.step_lengths(point), self.state_bytes(point)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.workloads.sequence_packing.lengths import Lengths
+from bench.workloads.lengths.draw import Lengths
 from rlsweep.kernels.packing.packs import TrainSequence
 
 PAD_ID = 0  # never drawn, since Tunix finds padding by its id

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.workloads.sequence_packing.lengths_file import LengthsFile
+from bench.workloads.lengths.file import LengthsFile
 
 # The share of the completions in each range, whose ends are in 1024ths of the response limit.
 DISTRIBUTIONS = {

@@ -1,0 +1,1 @@
+"""Completion lengths for any workload, drawn from a distribution or read from a file."""
