@@ -18,6 +18,7 @@ from bench.workloads.sequence_packing.implementations.buckets import choose_widt
 from bench.workloads.sequence_packing.model import Weights
 from rlsweep.kernels.packing import placement
 from rlsweep.kernels.packing import step as packed_step
+from tests.language_models import COMMON, GATED
 from tests.packing import DEVICE, build, plan, set_up, verdict
 
 ONE_LAYER = "model.num_hidden_layers=1"
@@ -123,7 +124,7 @@ def test_weights_from_a_folder_give_the_logits_of_transformers(family, tmp_path)
     ],
 )
 def test_weights_that_tunix_would_run_as_another_model_are_refused(tmp_path, family, fields, found):
-    config = {"model_type": family, "rope_theta": 1e6} | fields
+    config = COMMON | GATED | {"model_type": family, "rope_theta": 1e6} | fields
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(InputError, match=f"has {found}, and Tunix's {family} computes with"):
