@@ -19,6 +19,8 @@ install: .venv/installed
 
 run: install
 	$(BIN)/python launch.py workload=grpo_loss model=tiny measure=quick -m seq_len=128,256
+	$(BIN)/python -m bench.aggregate outputs --output outputs/report.html
+	@echo "Open the report in a browser: outputs/report.html"
 
 chromium:
 	@command -v $(CHROMIUM) >/dev/null || { $(APT) update && $(APT) install --no-install-recommends chromium fonts-dejavu-core; }

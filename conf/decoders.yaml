@@ -11,6 +11,14 @@ workload:
   top_p: 1.0
   show_text: false    # print the completions; needs model.weights=pretrained
 
+  glossary:
+    generate_ms: the time to generate all completions, which is the prefill and the decoding
+    prefill_ms: the time up to the first new token
+    decode_ms: the time of all the tokens after the first
+    decode_step_ms: the mean time from one token to the next
+    tokens_per_s: the generated tokens within the rows' lengths, divided by the time of the whole call
+    reserved_pool_gib: the cache that an engine reserves when it starts, which is part of its peak
+
   implementations:
     hf:
       _target_: bench.workloads.decoding.implementations.hf.Generate
@@ -40,6 +48,7 @@ workload:
     graph:
       _target_: bench.workloads.decoding.implementations.graph.Graph
       requires: [transformers>=5]
+      cpu_caveat: its CPU path is only for checking correctness; its kernels and graphs need a GPU
     # The engines reserve a pool of memory and take long to start, so they run only where named.
     vllm:
       _target_: bench.workloads.decoding.implementations.vllm_engine.Vllm

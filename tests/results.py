@@ -36,8 +36,9 @@ def write_sweep(folder):
 
 
 def write_result(
-    folder, *outcomes, device="H100", kind="gpu", torch="2.13", shown=None, phases=None, **point
-):
+    folder, *outcomes, device="H100", kind="gpu", torch="2.13", shown=None, phases=None,
+    launched=None, **point,
+):  # fmt: skip
     serial = next(_serial)
     usual = {"workload": "w", "model": "m", "hardware": "single_gpu", "seq_len": 8}
     about = {"kind": kind, "name": device, "memory_bytes": 1, "versions": {"torch": torch}}
@@ -45,7 +46,7 @@ def write_result(
         id=str(serial),
         point=usual | {"batch_size": 1, "dtype": "bf16", "seed": 0} | point,
         config={"workload": {"baseline": "eager", **(shown or {})}, "measure": {"cold_l2": False}},
-        provenance={"started": f"{serial:09}", "device": about, "overrides": []},
+        provenance={"started": f"{serial:09}", "device": about, "overrides": []} | (launched or {}),
         work=Work(1, 1, 1, {"tokens": 4}, phases or {}),
         ceilings=Ceilings(1, 1, 1),
         floor_ms=2.0,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.report.display import FLAG_MEANINGS
+from bench.report.glossary import FLAG_MEANINGS
 from bench.run.plan import plan_points
 from tests.doc_examples import example_file
 

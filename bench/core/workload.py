@@ -170,7 +170,7 @@ class Workload:
 
     _target_: str = MISSING
     name: str = MISSING
-    description: str = ""  # one line for `--help`
+    description: str = ""  # what one call is, in one line for `--help` and the reports
     backend: str = MISSING  # the package that times it
     baseline: str = MISSING  # the implementation that `speedup` is relative to
     axes: list[str] = field(default_factory=list)  # the common axes that it uses
@@ -178,6 +178,8 @@ class Workload:
     tables: list[list[str]] = field(default_factory=list)  # of metrics, shown below the main one
     show_text: bool = False
     time_unit: str = "ms"  # of the printed tables; columns are always in ms
+    # What its columns and settings mean, by name. Reports print those that they show.
+    glossary: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def settings(self) -> dict[str, Any]:
         """The subclass's own fields: those that say what is computed."""

@@ -1,60 +1,57 @@
 """What a reader is shown of a contest, whatever the format."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bench.core.point import as_typed
+from bench.report.columns import ENERGY, INTERVAL, SPREAD, column_of, measured
+from bench.report.glossary import Glossary, Terms, common_terms
 from bench.report.pool import Pool
 from bench.report.rows import Contest, Report, Row, is_ranked
 from bench.report.text import clipped, figure
 
 Columns = dict[str, list[str]]  # by heading, a cell for each row
 
-SPREAD = "rank_spread_ms"
-ENERGY = "energy_j"
-SMALL_GIB = 0.1  # below it, two decimals would tell no rows apart
 KERNELS_SHOWN = 5
 KERNEL_NAME_LENGTH = 72
-FLAG_MEANINGS = {
-    "below_floor": "too fast for the work that was asked of it, so it is not ranked",
-    "changed_switches": "it changes global settings, which were put back for its peers",
-    "few_samples": "under 6 samples, so the interval is only their range",
-    "left_thread": "it leaves a thread running, so it was kept away from its peers",
-    "not_interleaved": "timed apart from its peers, so drift can favour either",
-    "other_processes": "other processes used the device during timing",
-    "peak_is_bound": "the inputs or the reference set the process's peak, so its own is no higher",
-    "recompiled": "a timed call included compilation",
-    "shared_device": "ranks took turns on a GPU, so this shows correctness and is not ranked",
-    "single_call": "the checked first call is the only sample, less its compile time",
-    "throttled": "a power or heat limit lowered the clocks during the rounds",
-    "unmonitored": "the driver would not say whether the device was throttled or shared",
-}
 
 
 def title(contest: Contest, telling_keys: Sequence[str]) -> str:
-    return _title(contest.setting, [*contest.typed_keys, *telling_keys])
+    point = _point(contest.setting, [*contest.typed_keys, *telling_keys])
+    return f"{contest.setting['workload']} {point} on {device_of(contest)}"
 
 
 def common_title(contests: Sequence[Contest], telling_keys: Sequence[str]) -> str:
-    """Of what they all share."""
-    first = contests[0]
-    shared = {
+    """Of one workload on one device."""
+    point, first = common_point(contests, telling_keys), contests[0]
+    return " ".join(filter(None, [first.setting["workload"], point, "on", device_of(first)]))
+
+
+def common_point(contests: Sequence[Contest], telling_keys: Sequence[str]) -> str:
+    return _point(shared_setting(contests), [*contests[0].typed_keys, *telling_keys])
+
+
+def shared_setting(contests: Sequence[Contest]) -> dict[str, Any]:
+    return {
         key: value
-        for key, value in first.setting.items()
+        for key, value in contests[0].setting.items()
         if all(contest.setting.get(key) == value for contest in contests)
     }
-    return _title(shared, [*first.typed_keys, *telling_keys])
+
+
+def device_of(contest: Contest) -> str:
+    kind, name = contest.device_kind, contest.setting["device"]
+    return name if name.startswith(kind) else f"{kind} {name}"
 
 
 def values_of(contest: Contest, keys: Iterable[str]) -> str:
     return _values(contest.setting, keys)
 
 
-def _title(setting: Mapping[str, Any], keys: Sequence[str]) -> str:
+def _point(setting: Mapping[str, Any], keys: Sequence[str]) -> str:
     others = [key for key in keys if key not in ("workload", "model", "hardware")]
     values = _values(setting, dict.fromkeys(["seq_len", "batch_size", "dtype", *others]))
-    device = f"on {setting['device']}" if "device" in setting else ""
-    return " ".join(filter(None, [setting["workload"], setting.get("model"), values, device]))
+    return " ".join(filter(None, [setting.get("model"), values]))
 
 
 def _values(setting: Mapping[str, Any], keys: Iterable[str]) -> str:
@@ -64,8 +61,8 @@ def _values(setting: Mapping[str, Any], keys: Iterable[str]) -> str:
 
 
 def row_name(report: Report, row: Row) -> str:
-    """With whatever tells it from other rows of that name, in any contest of its workload."""
-    return named(row, report.entry_columns[row["workload"], row["implementation"]])
+    """With whatever tells it from other rows of that name on its device."""
+    return named(row, report.name_columns[row["workload"], row["device"], row["implementation"]])
 
 
 def named(row: Row, columns: Sequence[str]) -> str:
@@ -73,47 +70,40 @@ def named(row: Row, columns: Sequence[str]) -> str:
     return " ".join([row["implementation"], *details])
 
 
-def figures(report: Report, contest: Contest) -> Columns:
-    """The first word of a heading is the quantity, and the rest its unit."""
-    rows, (unit, per_ms) = contest.rows, contest.time_unit
-
-    def cells(column: str, spell: Callable[[float], str] = "{:.2f}".format) -> list[str]:
-        return ["" if (value := row.get(column)) is None else spell(value) for row in rows]
-
-    def scaled(column: str) -> list[str]:
-        return cells(column, lambda value: figure(value * per_ms))
-
-    columns: Columns = {}
-    if axis := contest.setting["find_max"]:
-        columns[f"max {axis}"] = [str(row[axis]) * (row["status"] == "ok") for row in rows]
-    columns[f"median {unit}"] = scaled("median_ms")
-    ends = zip(scaled("ci_low_ms"), scaled("ci_high_ms"), strict=True)
-    columns["interval 95%"] = [low and f"{low}-{high}" for low, high in ends]
-    if _measured(contest, [SPREAD]):
-        columns[f"spread {unit}"] = scaled(SPREAD)
-    columns["n"] = cells("samples", str)
-    is_small = all((row.get("peak_memory_gib") or 0) < SMALL_GIB for row in rows)
-    for name in ("peak", "extra"):
-        columns[f"{name} GiB"] = cells(
-            f"{name}_memory_gib", f"{{:.{4 if is_small else 2}f}}".format
-        )
-    if _measured(contest, [ENERGY]):
-        columns["energy J" if per_ms == 1 else "energy mJ"] = scaled(ENERGY)
-    if not axis:
-        columns["speedup"] = cells("speedup")
+def figure_keys(report: Report, contest: Contest) -> list[str]:
+    """Returns the columns of a contest's main table."""
     ratios = [c for c in report.metric_columns if c.endswith("_ratio") and "_floor_ratio" not in c]
-    for column in ["floor_ratio", *_measured(contest, ratios)]:
-        columns[column.replace("_ratio", " ratio")] = cells(column)
-    return columns
+    return [
+        "median_ms", INTERVAL, *measured([SPREAD], contest.rows), "samples",
+        "peak_memory_gib", "extra_memory_gib", *measured([ENERGY], contest.rows),
+        *["speedup"] * (not contest.setting["find_max"]),
+        "floor_ratio", *measured(ratios, contest.rows),
+    ]  # fmt: skip
+
+
+def figures(report: Report, contest: Contest) -> Columns:
+    sizes: Columns = {}
+    if axis := contest.setting["find_max"]:
+        sizes[f"max {axis}"] = [str(row[axis]) * (row["status"] == "ok") for row in contest.rows]
+    return sizes | _cells(figure_keys(report, contest), contest, contest.rows)
 
 
 def metric_tables(report: Report, contest: Contest) -> Iterator[tuple[list[str], Columns]]:
     """The workload's own tables: the names of the timed rows, and their figures."""
     rows = [row for row in contest.rows if row.get("samples")]
-    for columns in (_measured(contest, table) for table in contest.tables):
-        if rows and columns:
-            cells = {heading(name): [spell(row.get(name)) for row in rows] for name in columns}
-            yield [row_name(report, row) for row in rows], cells
+    for table in contest.tables:
+        if keys := measured(table, rows):
+            yield [row_name(report, row) for row in rows], _cells(keys, contest, rows)
+
+
+def _cells(keys: Iterable[str], contest: Contest, rows: Sequence[Row]) -> Columns:
+    columns = (column_of(key, contest) for key in keys)
+    return {column.heading: list(map(column.spell, rows)) for column in columns}
+
+
+def remarks(row: Row, pool: Pool) -> list[str]:
+    """Returns why a row failed, or what its time does not show."""
+    return list(filter(None, [row["reason"], row["status"] == "ok" and pool[-1].caveat]))
 
 
 def kernel_table(contest: Contest, pool: Pool) -> tuple[list[str], Columns]:
@@ -149,23 +139,6 @@ def texts(contest: Contest) -> Iterator[tuple[str, str]]:
             yield f"{name}, row{'s' * (len(rows) > 1)} {', '.join(rows)}:", text
 
 
-def _measured(contest: Contest, columns: Sequence[str]) -> list[str]:
-    return [name for name in columns if any(row.get(name) is not None for row in contest.rows)]
-
-
-def heading(column: str) -> str:
-    return (
-        column.replace("_per_s", "/s")
-        .replace("gb/", "GB/")
-        .replace("_gib", " GiB")
-        .replace("_", " ")
-    )
-
-
-def spell(value: object) -> str:
-    return figure(value) if isinstance(value, float) else "" if value is None else str(value)
-
-
 def flags_of(row: Row) -> list[str]:
     return [flag for flag in row["flags"].split(",") if flag]
 
@@ -188,19 +161,42 @@ def stacks(report: Report) -> dict[str, Iterable[str]]:
     found: dict[str, dict[str, None]] = {}
     for contest in report.contests:
         versions = (f"{name} {version}" for name, version in contest.versions.items())
-        found.setdefault(contest.setting["device"], {}).update(dict.fromkeys(versions))
+        found.setdefault(device_of(contest), {}).update(dict.fromkeys(versions))
     return dict(found)
 
 
-def footnotes(report: Report) -> list[str]:
-    timed = [contest for contest in report.contests if not contest.setting["find_max"]]
-    baselines = ", ".join(dict.fromkeys(contest.baseline for contest in timed))
-    return [
-        f"speedup: over {baselines}. "
-        * bool(timed)
-        + "floor ratio: time over the device's limit for this work. "
-        "extra: memory beyond the inputs and outputs."
-        + " Ranks: the slowest's time, its spread from the fastest's, and the largest memory."
-        * (SPREAD in report.metric_columns),
-        *(f"{device}: {', '.join(versions)}." for device, versions in stacks(report).items()),
-    ]
+def shown_keys(report: Report) -> list[str]:
+    """Returns the columns that have a figure in any of a report's tables."""
+    keys: dict[str, None] = {}
+    for contest in report.contests:
+        listed = [*figure_keys(report, contest), *(key for t in contest.tables for key in t)]
+        keys |= dict.fromkeys(measured((key for key in listed if key not in keys), contest.rows))
+    return list(keys)
+
+
+def introduction(chapter: Report, glossary: Glossary) -> str:
+    workload = chapter.contests[0].setting["workload"]
+    return (description := glossary.description(workload)) and f"{workload}: {description}"
+
+
+def chapter_notes(chapter: Report, glossary: Glossary, keys: Sequence[str]) -> list[str]:
+    """Explains those of the columns that are particular to one workload on one device."""
+    return _sentences([*baseline_terms(chapter), *glossary.own_terms(chapter, keys)])
+
+
+def baseline_terms(chapter: Report) -> Terms:
+    timed = [contest for contest in chapter.contests if not contest.setting["find_max"]]
+    names = " or ".join(dict.fromkeys(contest.baseline for contest in timed))
+    if any("speedup" in row for contest in timed for row in contest.rows):
+        return [("baseline", f"{names}, which the speedups are relative to")]
+    return [("baseline", f"{names}, which has no time here, so no row has a speedup")] * bool(timed)
+
+
+def footnotes(report: Report, keys: Iterable[str]) -> list[str]:
+    """Explains those of the columns that all workloads share, and lists the versions."""
+    versions = [(device, ", ".join(libraries)) for device, libraries in stacks(report).items()]
+    return _sentences([*common_terms(keys), *versions])
+
+
+def _sentences(terms: Terms) -> list[str]:
+    return [f"{term}: {meaning}." for term, meaning in terms]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bench.report import display
+from bench.report.glossary import Glossary, flag_meaning
 from bench.report.grid import markdown_table
 from bench.report.rows import COLUMN_TYPES, Contest, Report
 from bench.report.table import as_table
@@ -16,17 +17,29 @@ WORD_COLUMNS = ("implementation", "status", "notes")
 
 
 def as_markdown(report: Report) -> str:
-    parts = [part for contest in report.contests for part in _markdown_parts(report, contest)]
-    return "\n\n".join([*parts, *map(markdown_text, display.footnotes(report))]) + "\n"
+    glossary, parts, shown = Glossary(report), [], []
+    for chapter in report.chapters():
+        parts.append(markdown_text(display.introduction(chapter, glossary)))
+        parts += [part for c in chapter.contests for part in _markdown_parts(chapter, c)]
+        shown += (keys := display.shown_keys(chapter))
+        parts.append(_markdown_list(display.chapter_notes(chapter, glossary, keys)))
+    flags = sorted({flag for row in report.rows for flag in display.flags_of(row)})
+    notes = [f"{flag}: {flag_meaning(flag)}." for flag in flags]
+    parts.append(_markdown_list(notes + display.footnotes(report, shown)))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _markdown_list(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(note)}" for note in notes)
 
 
 def _markdown_parts(report: Report, contest: Contest) -> Iterator[str]:
     names, notes = [], []
-    for row in contest.rows:
+    for row, pool in zip(contest.rows, contest.pools, strict=True):
         name = markdown_text(display.row_name(report, row))
         names.append(f"**{name}** (winner)" if row["winner"] else name)
         overlap = "overlaps the winner" * display.ties_winner(contest, row)
-        said = [row["reason"], *display.flags_of(row), overlap]
+        said = [*display.remarks(row, pool), *display.flags_of(row), overlap]
         notes.append(markdown_text("; ".join(filter(None, said))))
     ranking = {"implementation": names, "status": [row["status"] for row in contest.rows]}
     ranking |= display.figures(report, contest) | {"notes": notes}

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from bench.core.point import OPTIONAL_KEYS, distinguishing_keys, override_key
 from bench.core.result import UNRANKED_FLAGS, Result, Status
+from bench.core.workload import TIME_UNITS
 from bench.report.pool import Pool, metrics, pools_of, row_of
-from bench.report.runs import Origin, Run, runs_of, versions_in
+from bench.report.runs import Origin, Run, as_key, family_of, runs_of, versions_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +25,7 @@ COLUMN_TYPES = {
     **dict.fromkeys(("seq_len", "batch_size", "samples", "runs"), "int64"),
     **dict.fromkeys(("speedup", "floor_ratio"), "float64"),
 }
+SHORT_CALL_MS = 0.1  # Shorter calls are shown in µs, whatever their workload asks for.
 
 Row = dict[str, Any]  # by column; what was not measured is None or absent
 
@@ -35,14 +38,20 @@ class Contest:
     pools: list[Pool]  # the runs of each row
     baseline: str
     latest: Origin
+    left_out: list[str]  # the workload's implementations that no launch asked for here
 
     @property
     def setting(self) -> dict[str, Any]:
         return self.latest.setting
 
     @property
+    def device_kind(self) -> str:
+        return self.latest.device_kind.upper()
+
+    @cached_property
     def time_unit(self) -> tuple[str, int]:
-        return self.latest.time_unit
+        slowest_ms = max(row.get("median_ms") or 0 for row in self.rows)
+        return TIME_UNITS["us"] if 0 < slowest_ms < SHORT_CALL_MS else self.latest.time_unit
 
     @property
     def tables(self) -> list[list[str]]:
@@ -87,6 +96,26 @@ class Report:
         entry_columns = [column for columns in self.entry_columns.values() for column in columns]
         extra = [*self.metric_columns, "winner", *self.setting_columns, *entry_columns]
         return list(dict.fromkeys([*COLUMNS, *extra]))
+
+    @cached_property
+    def name_columns(self) -> dict[tuple[str, str, str], list[str]]:
+        """By workload, device and implementation, what a reader needs beside a row's name."""
+        namesakes: dict[tuple[str, str, str], dict[Contest, list[Run]]] = {}
+        for contest in self.contests:
+            for run, *_ in contest.pools:
+                name = contest.setting["workload"], contest.setting["device"], run.name
+                namesakes.setdefault(name, {}).setdefault(contest, []).append(run)
+        return {name: _telling_keys(list(runs.values())) for name, runs in namesakes.items()}
+
+    def chapters(self) -> list["Report"]:
+        """Returns a report for each workload on each device, with the CPUs last."""
+        groups: dict[tuple[bool, str, str], list[Contest]] = {}
+        for contest in self.contests:
+            setting, is_cpu = contest.setting, contest.device_kind == "CPU"
+            groups.setdefault((is_cpu, setting["device"], setting["workload"]), []).append(contest)
+        if len(groups) == 1:
+            return [self]
+        return [report_of_contests(groups[key]) for key in sorted(groups)]
 
     def values(self) -> Iterator[list[Any]]:
         """Each row's, in the order of `columns`."""
@@ -162,6 +191,23 @@ def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(m.get(key) != mappings[0].get(key) for m in mappings)]
 
 
+def _telling_keys(by_point: Sequence[Sequence[Run]]) -> list[str]:
+    """Settings always count. Versions, and then code, count only where a point still has twins."""
+    entries = {run.entry_key: run.entry for runs in by_point for run in runs}
+    differing = differing_keys(list(entries.values()))
+    versions = [key for key in differing if key.startswith("versions.")]
+    keys = [key for key in differing if key not in (*versions, "code")]
+    for further in (versions, ["code"]):
+        twins: dict[tuple[int, str], list[dict[str, Any]]] = {}
+        for point, runs in enumerate(by_point):
+            for run in runs if runs[1:] else ():
+                told = as_key([run.entry.get(key) for key in keys])
+                twins.setdefault((point, told), []).append(run.entry)
+        needed = {key for group in twins.values() for key in differing_keys(group)}
+        keys += [key for key in further if key in needed]
+    return keys
+
+
 def is_ranked(row: Mapping[str, Any]) -> bool:
     flags = row["flags"]
     return row["status"] == "ok" and UNRANKED_FLAGS.isdisjoint((flags or "").split(","))
@@ -182,7 +228,9 @@ def _contest(runs: Sequence[Run], baseline: str) -> Contest:
     for row, _ in entrants:
         row["winner"] = bool(ranked) and row is ranked[0][0]
     ranked += [(row, pool) for row, pool in entrants if not is_ranked(row)]
-    return Contest([row for row, _ in ranked], [pool for _, pool in ranked], baseline, latest)
+    asked = {family_of(run.name) for run in runs}
+    listed = dict.fromkeys(name for run in runs for name in run.origin.rivals if name not in asked)
+    return Contest([r for r, _ in ranked], [p for _, p in ranked], baseline, latest, list(listed))
 
 
 def _order(contest: Contest) -> list[tuple[float, str]]:

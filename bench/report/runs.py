@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from bench.core.result import FAILURES, Outcome, Result, Status
 from bench.core.workload import TIME_UNITS
 
 GIB = 2**30
+PHASE_SLACK = 1.01  # Ranks report each phase's slowest, so their sum can pass the call's time.
+_OWN_ENVIRONMENT = re.compile(r"([\w./-]+)/bin/pip install")  # in an entry's `install`
 as_key = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -30,9 +33,14 @@ class Origin:
     floor_ms: float
     counts: dict[str, float]
     baseline: str
+    rivals: list[str]  # every implementation that the workload listed, whether or not it ran
+    target: str  # the workload's class
+    description: str
+    glossary: dict[str, str]
     tables: list[list[str]]
     time_unit: tuple[str, int]
     command: str
+    executable: str | None  # the path of the command's first word
     overrides: list[str]
     git_commit: str | None
     pair: str | None  # is shared with the process that took turns with it, under `rlsweep ab`
@@ -55,6 +63,12 @@ class Run:
     flags: list[str]
     metrics: dict[str, float]  # by column; replicates give their median
     errors: dict[str, float]  # by column; replicates give their worst
+    phases: tuple[str, ...]
+    parts: tuple[str, ...]  # those of the phases that follow one another
+    moments: tuple[str, ...]  # at which memory was noted
+    yardsticks: tuple[str, ...]
+    caveat: str | None  # what its time on this kind of device does not show
+    environment: str | None  # the virtual environment that its install line makes
     texts: list[str]
     top_kernels: list[Kernel]
     ended_early: bool  # before its first check, so its `code` covers only what it had imported
@@ -73,6 +87,8 @@ def runs_of(result: Result) -> list[Run]:
         if outcome.known_issue and outcome.status in FAILURES:
             reason = f"known issue: {outcome.known_issue} ({reason})"
         peak, extra = outcome.peak_memory_bytes, outcome.extra_memory_bytes
+        listed = _listed(result).get(family_of(outcome.name), {})
+        environment = _OWN_ENVIRONMENT.search(listed.get("install") or "")
         run = Run(
             origin,
             outcome.name,
@@ -87,6 +103,12 @@ def runs_of(result: Result) -> list[Run]:
             outcome.flags,
             dict(_metrics(outcome, result)),
             _errors(outcome),
+            tuple(outcome.phases_ms),
+            _parts(outcome, result),
+            tuple(outcome.held_memory_bytes),
+            tuple(outcome.yardsticks_ms),
+            listed.get("cpu_caveat") if origin.device_kind == "cpu" else None,
+            environment[1] if environment else None,
             outcome.texts if shows_text else [],
             outcome.top_kernels,
             bool(outcome.sources) and not outcome.check and outcome.status != Status.OK,
@@ -94,6 +116,11 @@ def runs_of(result: Result) -> list[Run]:
         _require_sound(run)
         runs.append(run)
     return runs
+
+
+def family_of(name: str) -> str:
+    """Returns a row's name without the brackets of a variant."""
+    return name.partition("[")[0]
 
 
 def entry_of(outcome: Outcome, cold_l2: bool) -> dict[str, Any]:
@@ -121,6 +148,8 @@ def _origin(result: Result) -> Origin:
     setting, axis = setting_of(result.point, provenance["device"]), result.point.get("find_max")
     _require_texts([setting[key] for key in ("workload", "model", "hardware", "device")])
     _require_texts([workload["baseline"], provenance.get("command", ""), *provenance["overrides"]])
+    description, glossary = workload.get("description", ""), workload.get("glossary", {})
+    _require_texts([description, *glossary.values(), provenance.get("executable", "")])
     _require_amounts([result.floor_ms, *result.work.counts.values()])
     _require_amounts([setting.get("seq_len") or 0, setting.get("batch_size") or 0])
     return Origin(
@@ -133,13 +162,30 @@ def _origin(result: Result) -> Origin:
         result.floor_ms,
         result.work.counts,
         workload["baseline"],
+        list(_listed(result)),
+        str(workload.get("_target_")),
+        description,
+        glossary,
         [[str(column) for column in table] for table in workload.get("tables", ())],
         TIME_UNITS[workload.get("time_unit", "ms")],
         provenance.get("command", ""),
+        provenance.get("executable"),
         list(provenance["overrides"]),
         provenance.get("git_commit") and str(provenance["git_commit"]),
         str(provenance["ab"]["pair"]) if "ab" in provenance else None,
     )
+
+
+def _listed(result: Result) -> dict[str, Any]:
+    return dict(result.config["workload"].get("implementations", {}))
+
+
+def _parts(outcome: Outcome, result: Result) -> tuple[str, ...]:
+    """Phases can be nested. Then only those that the work declares are known not to overlap."""
+    totals = {name: sum(times) for name, times in outcome.phases_ms.items()}
+    if sum(totals.values()) <= PHASE_SLACK * sum(outcome.samples_ms):
+        return tuple(totals)
+    return tuple(name for name in totals if name in result.work.phases)
 
 
 def _metrics(outcome: Outcome, result: Result) -> Iterator[tuple[str, float]]:
@@ -182,7 +228,7 @@ def _errors(outcome: Outcome) -> dict[str, float]:
 
 
 def _require_sound(run: Run) -> None:
-    _require_texts([run.name, run.reason or "", *run.flags, *run.texts])
+    _require_texts([run.name, run.reason or "", run.caveat or "", *run.flags, *run.texts])
     _require_amounts(
         [run.peak_gib or 0, run.extra_gib or 0, run.pulse_ms or 0, *run.errors.values()]
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from string import ascii_lowercase
 
 from bench.report import display, grid
+from bench.report.glossary import Glossary, flag_meaning
 from bench.report.grid import BLANK, Line, aligned, paragraph
 from bench.report.rows import Contest, Report
 
@@ -21,11 +22,18 @@ def as_table(report: Report) -> str:
 def _lines(report: Report, width: int) -> Iterator[Line]:
     flags = sorted({flag for row in report.rows for flag in display.flags_of(row)})
     letters = dict(zip(flags, ascii_lowercase * len(flags), strict=False))
-    for contest in report.contests:
-        yield from paragraph(display.title(contest, report.setting_columns), width, "bold")
-        yield from _ranking(report, contest, letters, width)
-        yield BLANK
-        yield from _details(report, contest, width)
+    glossary, shown = Glossary(report), []
+    for chapter in report.chapters():
+        if introduction := display.introduction(chapter, glossary):
+            yield from [*paragraph(introduction, width), BLANK]
+        for contest in chapter.contests:
+            yield from paragraph(display.title(contest, chapter.setting_columns), width, "bold")
+            yield from _ranking(chapter, contest, letters, width)
+            yield BLANK
+            yield from _details(chapter, contest, width)
+        shown += (keys := display.shown_keys(chapter))
+        if own := display.chapter_notes(chapter, glossary, keys):
+            yield from [*_notes(own, width), BLANK]
 
     notes = []
     if not all(contest.setting["find_max"] for contest in report.contests):
@@ -33,9 +41,14 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     if any(contest.setting["find_max"] for contest in report.contests):
         notes.append("With find_max, * marks the largest size, and each row is at its own size.")
     for flag, letter in letters.items():
-        notes.append(f"({letter}) {flag}: {display.FLAG_MEANINGS.get(flag, 'see the result')}.")
-    for note in notes + display.footnotes(report):
-        yield from paragraph(note, width, "dim")
+        notes.append(f"({letter}) {flag}: {flag_meaning(flag)}.")
+    yield from _notes(notes + display.footnotes(report, shown), width)
+
+
+def _notes(notes: list[str], width: int) -> Iterator[Line]:
+    for note in notes:
+        first, *rest = paragraph(note, width - 2, "dim")
+        yield from [first, *((f"  {text}", style) for text, style in rest)]
 
 
 def _ranking(
@@ -50,9 +63,9 @@ def _ranking(
         styles.append("bold green" if row["winner"] else STATUS_STYLES.get(row["status"], "red"))
     columns = {"implementation": names, "status": statuses, **display.figures(report, contest)}
     yield from aligned(columns, width, marks, styles, words=["status"])
-    for name, row in zip(names, contest.rows, strict=True):
-        if row["reason"]:
-            yield from paragraph(f"{name}: {row['reason']}", width, indent="  ")
+    for name, row, pool in zip(names, contest.rows, contest.pools, strict=True):
+        for remark in display.remarks(row, pool):
+            yield from paragraph(f"{name}: {remark}", width, indent="  ")
 
 
 def _details(report: Report, contest: Contest, width: int) -> Iterator[Line]:

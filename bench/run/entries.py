@@ -25,6 +25,7 @@ RESERVED = {
     "device": (str, "cpu, gpu or tpu"),
     "enabled": (bool, "true or false"),
     "known_issue": (str, "a text"),
+    "cpu_caveat": (str, "a text"),
     "variants": (dict, "a mapping such as {chunk:[1024,4096]}"),
 }
 

@@ -18,6 +18,12 @@ workload:
   repeats: 8                    # of the kernel in one call; times are for one
 
   time_unit: us
+  glossary:
+    seq_len: the additions in the kernel's chain
+    do_bench_ms: the same call, timed by Triton's do_bench
+    do_bench_cudagraph_ms: the same call, timed by Triton's do_bench_cudagraph
+    torch_benchmark_ms: the same call, timed by torch.utils.benchmark
+
   tables:
     - [kernel_ms, do_bench_ms, do_bench_cudagraph_ms, torch_benchmark_ms]
 

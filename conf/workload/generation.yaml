@@ -19,5 +19,9 @@ workload:
   dataset: Salesforce/wikitext  # where wikitext is: a hub name, or a folder with a copy
   ragged: false                 # rows after the first get a random prompt length
 
+  glossary:
+    seq_len: the tokens in each prompt
+    batch_size: the prompts that are decoded together
+
   tables:
     - [prefill_ms, prefill_floor_ratio, decode_step_ms, decode_floor_ratio, tokens_per_s, reserved_pool_gib]

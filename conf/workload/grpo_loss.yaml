@@ -31,6 +31,13 @@ workload:
   max_completion_length: null   # dr_grpo's constant; by default the longest completion
   num_items_in_batch: null      # dapo's normaliser; by default twice the batch's tokens
 
+  glossary:
+    seq_len: the tokens in a row, its prompt included
+    batch_size: the rows in a batch
+    gemm_ratio: the median divided by that of the three bare matrix products that the loss needs
+    forward_ms: the time until the loss is returned; a fused loss computes its gradients here too
+    backward_ms: the time of loss.backward()
+
   implementations:
     eager:
       _target_: bench.workloads.grpo_loss.implementations.plain.eager
@@ -81,3 +88,4 @@ workload:
       _partial_: true
       accumulate_fp32: false
       chunk_tokens: null
+      cpu_caveat: its CPU path is only for checking correctness; the fast kernel needs a GPU

@@ -28,6 +28,15 @@ workload:
   lengths_sigma: 0.9
   score_rows: null      # rows in one scoring pass; null is all, and 0 turns scoring off
 
+  glossary:
+    batch_size: the completions in each prompt's group
+    score_ms: the time of the trainer's forward pass over the completions
+    logprob_gap: the mean gap between the decoder's log-probs and the scorer's, which biases training
+    model_loaded_gib: the memory of the weights
+    before_generating_gib: the memory in use before generating, with any cache that is kept
+    after_generating_gib: the memory in use after generating
+    after_forward_gib: the memory in use after the scoring pass, with its activations
+
   tables:
     - [generate_ms, score_ms, prefill_ms, decode_step_ms, decode_floor_ratio, tokens_per_s, logprob_gap]
     - [model_loaded_gib, before_generating_gib, after_generating_gib, after_forward_gib, reserved_pool_gib, peak_memory_gib]

@@ -34,6 +34,12 @@ workload:
   flash_attention: false        # Tunix's, for TPUs
   flash_block: 512
 
+  glossary:
+    batch_size: the prompts in a step
+    tokens_per_s: the real tokens, prompts included, divided by the time of the step
+    padding_share: the share of padding in the positions that the policy ran on
+    trained_tokens: the completion tokens that reached the loss
+
   tables:
     - [tokens_per_s, padding_share, mfu, trained_tokens, compile_ms]
 
@@ -56,6 +62,7 @@ workload:
       _target_: bench.workloads.sequence_packing.implementations.packed.Packed
       wave: 8                   # packs that pass through a layer before the next
       requires: *tunix
+      cpu_caveat: on a CPU its attention computes masked blocks, so buckets can be faster
     tunix_learner:
       _target_: bench.workloads.sequence_packing.implementations.learner.Learner
       requires: *tunix

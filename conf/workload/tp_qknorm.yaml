@@ -19,6 +19,13 @@ workload:
   layers: 8                     # in one graph, each with its own buffers; times are for one
 
   time_unit: us
+  glossary:
+    batch_size: the tokens that are normalised
+    median_ms: the median time of one layer; memory is that of all layers
+    gb_per_s: one read and one write of a rank's queries and keys, divided by the time
+    tokens_per_s: the tokens that one layer normalises in a second
+    occupancy: the blocks of SGLang's kernel on each of the GPU's multiprocessors
+
   tables:
     - [gb_per_s, tokens_per_s, occupancy]
 

@@ -90,7 +90,7 @@ def test_without_jax_every_row_says_how_to_install_it(monkeypatch):
     task = fit_to_device(planned, answers[0])
     advice = "jax is not installed: pip install jax"
     assert list(task.refusals.values()) == [(Status.UNAVAILABLE, advice)] * len(planned.entries)
-    assert (task.floor_ms, task.estimate_s) == (0, 0)
+    assert (task.floor_ms, task.least_s) == (0, 0)
 
 
 @pytest.mark.parametrize(

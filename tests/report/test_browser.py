@@ -5,7 +5,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from bench import aggregate
 from bench.core.backend import Kernel
@@ -17,6 +17,15 @@ OFFLINE = [
     "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND",
 ]  # fmt: skip
 ROWS = "#workload-1 .rows > tbody:visible"
+WIDE, HOSTILE_SECTION = "#workload-2", "#workload-3"
+# The labels of a section's cells that show, and of those among them that are cut off.
+SHOWN_AND_CUT = """section => {
+    const frame = section.querySelector('.frame').getBoundingClientRect();
+    const cells = [...section.querySelector('tbody').rows[0].cells].filter(c => c.checkVisibility());
+    const isCut = cell => cell.getBoundingClientRect().right > frame.right
+        || cell.scrollWidth > cell.clientWidth + 1;
+    return [cells, cells.filter(isCut)].map(found => found.map(c => c.dataset.label ?? c.innerText));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +40,13 @@ def report(tmp_path_factory):
         *(outcome(f"bad{n}", status="error", reason=HOSTILE * 9) for n in range(70)),
         workload="x" + HOSTILE,
         model=HOSTILE,
-        device=HOSTILE,
+        device="z" + HOSTILE,
+        shown={"description": HOSTILE, "glossary": {"seq_len": HOSTILE, "median_ms": HOSTILE}},
     )
+    wide = {f"a_long_metric_{n}": 1909.5 for n in range(20)}
+    for name in ("graph", "flash_attn_graph"):
+        row = measured(name, 1909, 1, metrics=wide, flags=["throttled"])
+        write_result(folder, row, workload="y", shown={"tables": [list(wide)]}, seq_len=8192)
     aggregate.main([str(folder), "--output", str(folder / "report.html")])
     return (folder / "report.html").as_uri()
 
@@ -64,7 +78,7 @@ def column(page, number):
 
 def test_the_answer_comes_first_and_all_else_follows(page):
     section = page.locator("#workload-1")
-    assert section.locator("h2 + .answer").inner_text().startswith("Fastest\n")
+    assert section.locator(".answer").inner_text().startswith("Fastest\n")
     assert section.locator(".answer").bounding_box()["y"] < 300
     plots = section.locator("[role=img]:visible").all()
     assert [plot.get_attribute("aria-label").partition(":")[0] for plot in plots] == [
@@ -124,10 +138,40 @@ def test_the_table_filters(page):
     assert section.locator("output").inner_text() == "1 of 16 rows."
 
 
+def test_the_filter_takes_whole_names_and_keys(page):
+    section, both = page.locator(WIDE), ["flash_attn_graph", "graph"]
+    for typed, expected in {
+        "graph": ["graph"], "attn": ["flash_attn_graph"], "*graph": both, "gra": both,
+        "seq_len=8192": both, "seq_len = 8K": both, "seq_len=819": [], "size=8192": [],
+        "implementation!=graph": ["flash_attn_graph"], "throttled graph": ["graph"], "(": [],
+    }.items():  # fmt: skip
+        section.get_by_label("Filter the rows").fill(typed)
+        found = section.locator(".rows > tbody:visible .name").all_text_contents()
+        assert (typed, sorted(found)) == (typed, expected)
+    page.locator("#workload-1").get_by_label("Filter the rows").fill("seq_len=2048,8k fast")
+    assert column(page, 2) == ["2048", "8192"]
+
+
+def test_after_back_the_controls_match_what_shows(page, report):
+    section = page.locator("#workload-1")
+    page.get_by_label("The point").select_option("seq_len=2048")
+    section.get_by_label("Filter the rows").fill("eager")
+    section.get_by_label("Status").select_option("oom")
+    page.goto("about:blank")
+    page.go_back()
+    expect(section.get_by_label("Filter the rows")).to_have_value("eager")
+    expect(page.locator(ROWS)).to_have_count(1)
+    expect(page.get_by_label("The point")).to_have_value("seq_len=2048")
+    assert "seq_len=2048" in section.locator("[role=img]:visible").last.get_attribute("aria-label")
+
+
 def test_a_long_table_opens_in_pieces(page):
-    rows = page.locator("#workload-2 .rows > tbody:visible")
+    rows = page.locator(f"{HOSTILE_SECTION} .rows > tbody:visible")
     assert rows.count() == 60
-    page.locator("#workload-2 .more").click()
+    page.emulate_media(media="print")
+    assert rows.count() == 72
+    page.emulate_media(media="screen")
+    page.locator(f"{HOSTILE_SECTION} .more").click()
     assert rows.count() == 72
 
 
@@ -135,8 +179,18 @@ def test_a_row_opens_to_its_command_and_samples(page):
     row = page.locator(ROWS).first
     assert not row.locator("code").is_visible()
     row.get_by_role("button").first.press("Enter")
-    assert row.locator("code").inner_text() == "rlsweep only=eager"
+    assert row.locator("code").inner_text() == "rlsweep hardware=single_gpu only=eager"
     assert row.locator(".samples").inner_text().split()[::4] == ["3.84", "4", "4.16"]
+
+
+def test_copied_turns_back_into_copy(page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    row = page.locator(ROWS).first
+    row.get_by_role("button").first.click()
+    (button := row.locator("[data-copy]")).click()
+    expect(button).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == row.locator("code").inner_text()
+    expect(button).to_have_text("Copy")
 
 
 @pytest.mark.parametrize("form", ["svg", "png"])
@@ -152,9 +206,9 @@ def test_a_plot_can_be_saved(page, form):
 
 
 def test_text_stays_text(page):
-    section = page.locator("#workload-2")
+    section = page.locator(HOSTILE_SECTION)
     section.locator("[aria-expanded]").first.click()
-    for part in ("h2", ".answer", ".kernels", ".failures", ".rows"):
+    for part in ("h2", ".answer", ".kernels", ".failures", ".rows", ".description", ".terms"):
         assert HOSTILE in section.locator(part).inner_text()
     assert HOSTILE in page.title()
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
@@ -163,11 +217,30 @@ def test_text_stays_text(page):
 @pytest.mark.parametrize("width", [360, 1366])
 def test_nothing_runs_off_the_screen(page, width):
     page.set_viewport_size({"width": width, "height": 700})
-    page.locator("#workload-2 [aria-expanded]").first.click()
+    page.locator(f"{HOSTILE_SECTION} [aria-expanded]").first.click()
     assert page.evaluate("document.documentElement.scrollWidth") == width
     for part in ("svg:visible", ".command:visible"):
         box = page.locator(part).first.bounding_box()
         assert box["width"] > 280 and box["x"] + box["width"] <= width
+
+
+@pytest.mark.parametrize("view", [360, 800, 1366, "print"])
+def test_every_figure_can_be_seen_whole(page, view):
+    section = page.locator(WIDE)
+    labels = section.locator("tbody").first.locator("[data-label]")
+    unseen = set(labels.evaluate_all("cells => cells.map(cell => cell.dataset.label)"))
+    page.set_viewport_size({"width": 700 if view == "print" else view, "height": 700})
+    page.emulate_media(media="print" if view == "print" else "screen")
+    page.evaluate("new Promise(requestAnimationFrame)")
+    while unseen:
+        shown, cut = section.evaluate(SHOWN_AND_CUT)
+        assert (cut, "median ms" in shown, "throttled" in " ".join(shown)) == ([], True, True)
+        assert unseen & set(shown)
+        unseen -= set(shown)
+        if view == 360:
+            section.locator("[aria-expanded]").first.click()
+        elif unseen:
+            section.get_by_role("button", name=f"{len(unseen)} more column").click(timeout=5000)
 
 
 def test_without_scripts_everything_shows(browser, report):

@@ -35,7 +35,7 @@ def test_table_fits_and_cuts_nothing(folder, command):
     assert max(map(len, out.splitlines())) <= 100
     assert "…" not in out
     assert "\x1b" not in out
-    for text in ("* fast ", "~ close ", "119752-127160", "128.00", "[red]x[/red]", "throttled: a"):
+    for text in ("* fast ", "~ close ", "119,752-127,160", "128.0", "[red]x[/red]", "throttled: a"):
         assert text in out
     assert out.count("more") == 30
 
@@ -60,8 +60,8 @@ def test_a_workloads_own_tables_and_text(tmp_path, command, form):
         phases={"decode": PhaseWork(flops=1, bytes_moved=2, steps=4)},
     )
     out = command(tmp_path, "--format", form)[1]
-    assert re.search(r"eager[ |]+1500[ |]+0\.1250", out)
-    assert re.search(r"other[ |]+1\.500", out)
+    assert re.search(r"eager[ |]+1,500[ |]+0\.1250", out)
+    assert re.search(r"other[ |]+1\.50\b", out)
     assert "absent" not in out
     assert "eager, rows 1, 3:" in out
     assert "\x1b" not in out

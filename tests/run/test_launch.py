@@ -1,12 +1,17 @@
 import json
 import re
+import shlex
+import shutil
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from bench import aggregate
 from bench.run.pool.probes import device_info
 from tests.planted import entry, only
 
@@ -22,7 +27,13 @@ def test_multirun_with_the_flag_among_the_overrides(launch):
     assert sum(row["winner"] for row in run.rows) == 2
     assert [result["config"]["seq_len"] for result in run.results()] == [16, 32]
     assert run.out.startswith("2 points on ")
-    assert re.search(r"\[2/2\] grpo_loss tiny seq_len=32 \(about \d+ s left\)", run.out)
+    assert "cannot be known in advance.\n[1/2] grpo_loss tiny seq_len=16\n" in run.out
+    assert re.search(r"\[2/2\] grpo_loss tiny seq_len=32 \(.*\d+ (s|min) left\)", run.out)
+    assert "fused: its CPU path is only for checking correctness" in run.out
+    *_, page = words = shlex.split(run.out.splitlines()[-1].partition("report with plots: ")[2])
+    assert aggregate.main(words[words.index("bench.aggregate") + 1 :]) == 0
+    assert Path(shutil.which(words[0])).absolute().parent == Path(sys.executable).parent
+    assert "its CPU path is only for checking correctness" in Path(page).read_text()
     assert "\x1b" not in run.out
 
 
@@ -85,7 +96,7 @@ def test_a_call_past_the_budget_is_sampled_once_and_flagged(launch):
 def test_a_long_launch_first_offers_a_quicker_one(launch, monkeypatch):
     monkeypatch.setattr("bench.run.output.progress.LONG_LAUNCH_S", 0)
     first, second, *_ = launch(only("eager"), FEW).out.splitlines()
-    assert "Estimate: about" in first
+    assert "the calls alone take" in first
     assert second == "Quicker: python launch.py workload=grpo_loss model=tiny measure=quick"
 
 

@@ -2,25 +2,33 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.core.point import as_typed
 from bench.report import display
+from bench.report.glossary import flag_meaning
 from bench.report.page.curves import Curve, swept_keys
 from bench.report.page.looks import Look, Looks
 from bench.report.rows import Contest, Row, is_ranked
-from bench.report.text import counted, figure, memory_unit
+from bench.report.runs import family_of
+from bench.report.text import counted, figure, memory_text, time_text
 
 PEAK = "peak_memory_gib"
 LEVEL_MEMORY = 0.005  # a smaller lead is none
 WINNERS_NAMED = 4
 CHANGES_NAMED = 3
 STRETCHES_NAMED = 6
+RIVALS_NAMED = 8
 FAILURE_WORDS = {
     "wrong": "failed the check", "error": "raised an error", "crashed": "crashed",
     "timeout": "timed out", "oom": "ran out of memory",
 }  # fmt: skip
+# These flags are about the device, and the others about one row.
+DEVICE_WORDS = {
+    "throttled": "was throttled by a power or heat limit",
+    "other_processes": "was also in use by other processes",
+}
 
 Sentence = list[str | Look]
 
@@ -35,7 +43,7 @@ class _Win:
 def answer(
     contests: Sequence[Contest], curves: Sequence[Curve], looks: Looks
 ) -> Iterator[tuple[str, list[Sentence]]]:
-    """Under each label, what there is to say of one workload."""
+    """Under each label, what there is to say of one workload on one device."""
     timed = [contest for contest in contests if not contest.setting["find_max"]]
     searched = [contest for contest in contests if contest.setting["find_max"]]
     parts = {
@@ -44,6 +52,8 @@ def answer(
         "Largest": _of_winners(searched, _ranked, _largest, looks),
         "Where it changes": _changes(curves, looks),
         "Failed": _failures(contests, looks),
+        "Did not run": _absences(contests),
+        "Keep in mind": _cautions(contests, looks),
     }
     if not any(map(_ranked, contests)):
         yield "No winner", [["No row was both checked and timed fairly, so none is ranked."]]
@@ -73,21 +83,17 @@ def _of_winners(
             wins.setdefault(looks.of(rows[0]), []).append(win)
     ranking = sorted(wins.items(), key=lambda pair: -len(pair[1]))
     for look, won in ranking[:WINNERS_NAMED]:
-        where = f" at {len(won):,} of {len(contests):,} points"
+        where = _at_points(len(won), len(contests))
         if len(won) == 1 < len(contests):
             where = f" at {display.values_of(won[0].contest, swept_keys(contests))}"
-        elif len(won) == len(contests):
-            where = {1: "", 2: " at both points"}.get(len(won), f" at all {len(won):,} points")
         yield [look, *describe(won, where, looks), "."]
     if others := ranking[WINNERS_NAMED:]:
         yield [f"Others win at {counted(sum(len(won) for _, won in others), 'point')}."]
 
 
 def _fastest(wins: Sequence[_Win], where: str, looks: Looks) -> Sentence:
-    unit, per_ms = wins[0].contest.time_unit
-    said: Sentence = [f" is the fastest{where}"]
-    if not wins[1:]:
-        said.append(f", in {figure(wins[0].first['median_ms'] * per_ms)} {unit}")
+    times = _span([win.first["median_ms"] for win in wins], time_text)
+    said: Sentence = [f" is the fastest{where}, in {times}"]
     contested = [(win.first, win.second) for win in wins if win.second]
     if not contested:
         return [*said, ", with no rival ranked"]
@@ -107,8 +113,7 @@ def _fastest(wins: Sequence[_Win], where: str, looks: Looks) -> Sentence:
 def _leanest(wins: Sequence[_Win], where: str, looks: Looks) -> Sentence:
     said: Sentence = [f" is the leanest{where}"]
     if not wins[1:]:
-        unit, per_gib = memory_unit(peak := wins[0].first[PEAK])
-        said.append(f", with a peak of {figure(peak * per_gib, 3)} {unit}")
+        said.append(f", with a peak of {memory_text(wins[0].first[PEAK])}")
     contested = [(win.first, win.second) for win in wins if win.second]
     if not contested:
         return [*said, ", with no rival ranked"]
@@ -184,6 +189,62 @@ def _failures(contests: Sequence[Contest], looks: Looks) -> Iterator[Sentence]:
         if said:
             more = len(failed) - WINNERS_NAMED
             yield [*said, f", and {more} more." if more > 0 else "."]
+
+
+def _absences(contests: Sequence[Contest]) -> Iterator[Sentence]:
+    def unavailable(contest: Contest) -> list[str]:
+        return [row["implementation"] for row in contest.rows if row["status"] == "unavailable"]
+
+    causes = {
+        "Unavailable here": list(map(unavailable, contests)),
+        "Not asked for": [contest.left_out for contest in contests],
+    }
+    for cause, by_point in causes.items():
+        counts = Counter(name for names in by_point for name in dict.fromkeys(names))
+        named = [
+            name + f" (at {count:,} of {len(contests):,} points)" * (count < len(contests))
+            for name, count in counts.most_common(RIVALS_NAMED)
+        ]
+        if named:
+            more = len(counts) - len(named)
+            yield [f"{cause}: {', '.join(named)}{f' and {more:,} more' * bool(more)}."]
+
+
+def _cautions(contests: Sequence[Contest], looks: Looks) -> Iterator[Sentence]:
+    caveats: dict[tuple[str, str], Look] = {}
+    flagged: dict[str, dict[Contest, list[Look]]] = {}
+    builds: dict[Look, set[str]] = {}
+    for contest in contests:
+        for row, (*_, run) in zip(contest.rows, contest.pools, strict=True):
+            if row["status"] == "ok":
+                builds.setdefault(look := looks.of(row), set()).add(run.entry_key)
+                if run.caveat:
+                    caveats.setdefault((family_of(run.name), run.caveat), look)
+                for flag in display.flags_of(row):
+                    flagged.setdefault(flag, {}).setdefault(contest, []).append(look)
+    for (_, caveat), look in caveats.items():
+        yield [look, f": {caveat}."]
+    for flag, points in flagged.items():
+        where = _at_points(len(points), len(contests))
+        if flag in DEVICE_WORDS:
+            yield [f"The {contests[0].device_kind} {DEVICE_WORDS[flag]}{where}."]
+        else:
+            names = _names(look for found in points.values() for look in found)
+            yield [f"The flag {flag} is on {names}{where}: {flag_meaning(flag)}."]
+    if changed := [look for look, keys in builds.items() if len(keys) > 1]:
+        yield [f"The code or the libraries of {_names(changed)} differ between the points."]
+
+
+def _names(looks: Iterable[Look]) -> str:
+    names = list(dict.fromkeys(look.name for look in looks))
+    more = len(names[WINNERS_NAMED:])
+    return ", ".join(names[:WINNERS_NAMED]) + f" and {more:,} more" * bool(more)
+
+
+def _at_points(count: int, total: int) -> str:
+    if count < total:
+        return f" at {count:,} of {total:,} points"
+    return {1: "", 2: " at both points"}.get(count, f" at all {count:,} points")
 
 
 def _size(row: Row) -> int:

@@ -23,7 +23,8 @@ PLOT_HEIGHT_IN = 2.9
 LEGEND_ROW_IN = 0.19
 MOST_IN_LEGEND = 24
 NAME_LENGTH = 46
-CONTEXT_COLUMNS = 84
+BAR_NAME_LENGTH = 26
+CONTEXT_COLUMNS = 76
 LOG_FROM = 12  # the ratio of the largest value to the smallest
 PNG_DPI = 200
 INK, FAINT = "#22272e", "#656d78"
@@ -63,7 +64,7 @@ class Plot:
         figure = Figure()
         axes = figure.add_subplot()
         keys = self.draw(axes)[:MOST_IN_LEGEND]
-        context = textwrap.wrap(_safe(self.context), CONTEXT_COLUMNS, max_lines=3)
+        context = textwrap.wrap(_safe(self.context), CONTEXT_COLUMNS, max_lines=5)
         longest = max((len(text) for _, text in keys), default=0)
         columns = 3 if longest <= 13 else 2 if longest <= 24 else 1
         footer_in = 0.14 * len(context) + 0.06
@@ -109,6 +110,19 @@ def scale(axes: Axes, axis: Axis, values: Iterable[float], name: str) -> None:
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
     axis.set_label_text(name + ", log scale" * is_log)
     axis.grid(True)
+
+
+def lay_out_bars(axes: Axes, names: Sequence[str], longest: float, unit: str) -> None:
+    """Names the bars from the top down. They start at zero, since a bar's length is its value."""
+    axes.set_yticks(range(len(names)), [label(name, BAR_NAME_LENGTH) for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    scale(axes, axes.xaxis, [1.08 * longest], unit)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+
+
+def write_beside(axes: Axes, text: str, x: float, y: float, **font: Any) -> None:
+    axes.annotate(text, (x, y), xytext=(4, 0), textcoords="offset points", va="center", **font)
 
 
 def _safe(text: str) -> str:

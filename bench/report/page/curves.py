@@ -1,4 +1,4 @@
-"""The sweeps among one workload's contests, whichever launches they came from."""
+"""The sweeps among one workload's contests on one device, whichever launches they came from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,18 +26,8 @@ class Curve:
 
 
 def swept_keys(contests: Sequence[Contest]) -> list[str]:
-    """Less the hardware and versions that only follow from the device."""
-
-    def count(*keys: str) -> int:
-        return len({tuple(as_typed(c.setting.get(key)) for key in keys) for c in contests})
-
-    keys = ["model"] * (count("model") > 1) + distinguishing_keys(c.setting for c in contests)
-    return [
-        key
-        for key in keys
-        if not (key == "hardware" or key.startswith("versions."))
-        or count("device", key) > count("device")
-    ]
+    models = {contest.setting["model"] for contest in contests}
+    return ["model"] * (len(models) > 1) + distinguishing_keys(c.setting for c in contests)
 
 
 def find_curves(contests: Sequence[Contest]) -> list[Curve]:
@@ -65,7 +55,7 @@ def _curves_among(contests: Sequence[Contest], keys: Sequence[str] = ()) -> Iter
 
 
 def _followers(axis: str, settings: Settings) -> list[str]:
-    """The keys that the axis decides. A line must not run from one model or device to another."""
+    """The keys that the axis decides. A line must not run from one model to another."""
     contests = list(settings)
     is_line = _are_numbers(axis, contests)
     count = len({values[axis] for values in settings.values()})

@@ -16,7 +16,7 @@ def plot_files(report: Report, warn: Callable[[str], None]) -> Iterator[tuple[st
         if chapter.omission:
             warn(chapter.omission)
         if not chapter.plots:
-            warn(f"{chapter.workload} has no ranked row, and so no plot")
+            warn(f"{chapter.workload} on {chapter.device} has no ranked row, and so no plot")
         for plot in chapter.plots:
             for suffix, contents in zip(FORMATS, plot.render(*FORMATS), strict=True):
                 yield f"{plot.name}.{suffix}", contents

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from bench.core.errors import printable
 from bench.report import display
+from bench.report.glossary import STATUS_MEANINGS, Glossary, common_terms, flag_meaning
 from bench.report.page import sheet
 from bench.report.page.answer import answer
 from bench.report.page.chapters import chapters_of
@@ -28,17 +29,25 @@ def as_html(report: Report, filters: Sequence[str] = ()) -> str:
         run.origin.started[:10] for c in report.contests for pool in c.pools for run in pool
     )
     flags = sorted({flag for row in rows for flag in display.flags_of(row)})
+    statuses, chapters = {row["status"] for row in rows}, list(chapters_of(report, looks))
+    columns = (column.key for chapter in chapters for column in sheet.figure_columns(chapter))
+    terms = [
+        *((status, meaning) for status, meaning in STATUS_MEANINGS.items() if status in statuses),
+        *common_terms(columns),
+        *((flag, flag_meaning(flag)) for flag in flags),
+    ]
     page = _template().render(
         report=report,
-        chapters=list(chapters_of(report, looks)),
+        chapters=chapters,
         looks=looks,
         filters=filters,
         days=list(dict.fromkeys([days[0], days[-1]])),
         stacks=display.stacks(report),
-        flags={flag: display.FLAG_MEANINGS.get(flag, "see the result") for flag in flags},
+        terms=terms,
+        glossary=Glossary(report),
         answer=answer,
         sheet=sheet,
-        title_of=display.common_title,
+        display=display,
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

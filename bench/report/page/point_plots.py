@@ -7,11 +7,19 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from bench.report.page.answer import FAILURE_WORDS
-from bench.report.page.canvas import FAINT, INK, Keys, Style, key_of, label, scale
+from bench.report.page.canvas import (
+    FAINT,
+    INK,
+    Keys,
+    Style,
+    key_of,
+    lay_out_bars,
+    scale,
+    write_beside,
+)
 from bench.report.page.looks import Looks
 from bench.report.page.quantities import Quantity, memory_of, time_of
 from bench.report.rows import Contest, Row, is_ranked
-from bench.report.text import figure
 
 MOST_BARS = 40
 MOST_MARKED_SAMPLES = 40
@@ -26,22 +34,18 @@ def height_of_bars(contest: Contest) -> float:
 
 
 def draw_bars(contest: Contest, quantity: Quantity, looks: Looks, axes: Axes) -> Keys:
-    """Always from zero, since a bar's length is its value."""
     rows = bars_of(contest)
     for place, row in enumerate(rows):
         value, (low, high) = quantity.of(row), quantity.interval(row)
         if value:
             axes.barh(place, value, 0.62, color=looks.of(row).colour)
             axes.hlines(place, low, high, color=INK, linewidth=1.1)
-        said = figure(value, 3) if value else FAILURE_WORDS.get(row["status"], "not measured")
-        aside: Style = {"xytext": (4, 0), "textcoords": "offset points"}
-        axes.annotate(said, (high, place), va="center", color=INK if value else FAINT, **aside)
-    axes.set_yticks(range(len(rows)), [label(looks.of(row).name, 26) for row in rows])
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.tick_params(axis="y", length=0)
+        said = FAILURE_WORDS.get(row["status"], "not measured")
+        if value:
+            said = quantity.spell(value)
+        write_beside(axes, said, high, place, color=INK if value else FAINT)
     longest = max(quantity.limit or 0, *(quantity.interval(row)[1] for row in rows))
-    scale(axes, axes.xaxis, [1.08 * longest], quantity.unit)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    lay_out_bars(axes, [looks.of(row).name for row in rows], longest, quantity.unit)
     if quantity.limit:
         return [(axes.axvline(quantity.limit, color=INK, linestyle="--", linewidth=1), "the floor")]
     return []
@@ -97,7 +101,7 @@ def draw_samples(contest: Contest, looks: Looks, axes: Axes) -> Keys:
             keys.append(key_of(look, is_line=True))
             values += ys
             longest = max(longest, taken)
-    scale(axes, axes.yaxis, values, contest.time_unit[0])
+    scale(axes, axes.yaxis, values, time.unit.removeprefix("median "))
     axes.set(xlabel="sample", xlim=(0, longest + 1))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     return keys

@@ -1,10 +1,11 @@
 """What a plot can show of a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bench.report.rows import Contest, Row, is_ranked
-from bench.report.text import memory_unit
+from bench.report.text import figure, hundredths, memory_unit
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Quantity:
     factor: float = 1
     has_interval: bool = False
     limit: float | None = None  # that the device sets
+    spell: Callable[[float], str] = hundredths
 
     def of(self, row: Row) -> float | None:
         """Only of rows that are ranked."""
@@ -35,8 +37,10 @@ class Quantity:
 
 
 def time_of(contests: Sequence[Contest]) -> Quantity:
-    unit, per_ms = contests[0].time_unit
-    return Quantity("time", "Time", "median_ms", f"median {unit}", per_ms, has_interval=True)
+    times = [row["median_ms"] for contest in contests for row in contest.rows if is_ranked(row)]
+    unit, per_ms = ("s", 1e-3) if min(times, default=0) >= 1000 else contests[0].time_unit
+    spell = partial(figure, digits=3)
+    return Quantity("time", "Time", "median_ms", f"median {unit}", per_ms, True, spell=spell)
 
 
 def memory_of(contests: Sequence[Contest]) -> Quantity:
@@ -48,7 +52,7 @@ def memory_of(contests: Sequence[Contest]) -> Quantity:
 def quantities_of(contests: Sequence[Contest]) -> list[Quantity]:
     """Those that were measured. Under `find_max` each row has its own size, so only that."""
     if axis := contests[0].setting["find_max"]:
-        wanted = [Quantity("largest", f"Largest {axis}", axis, axis)]
+        wanted = [Quantity("largest", f"Largest {axis}", axis, axis, spell="{:,.0f}".format)]
     else:
         unit = "time over the floor"
         floor = Quantity("floor", "Distance from the floor", "floor_ratio", unit, 1, True, limit=1)

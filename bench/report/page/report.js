@@ -1,6 +1,16 @@
 "use strict";
 const PAGE_ROWS = 60;
 const PNG_WIDTH = 1200;
+const COPIED_MS = 1500;
+const FEWEST_FIGURES = 3;  // With room for fewer side by side, rows become cards.
+const FIGURES_ON_CARD = 4;  // until it is opened
+
+// After Back, a browser refills the controls late, and sends them no event.
+function follow(controls, show) {
+  for (const control of controls) control.addEventListener("input", show);
+  addEventListener("pageshow", () => setTimeout(show));
+  show();
+}
 
 function chooseViews(views) {
   const select = views.querySelector(":scope > select");
@@ -8,8 +18,7 @@ function chooseViews(views) {
   const show = () => views.querySelectorAll(".view").forEach((view, index) => {
     view.hidden = index !== select.selectedIndex;
   });
-  select.addEventListener("change", show);
-  show();
+  follow([select], show);
 }
 
 async function savePlot(figure, format) {
@@ -38,6 +47,7 @@ async function copyCommand(button) {
   if (!navigator.clipboard) return;
   await navigator.clipboard.writeText(code.textContent);
   button.textContent = "Copied";
+  setTimeout(() => { button.textContent = "Copy"; }, COPIED_MS);
 }
 
 function compareCells(a, b, direction) {
@@ -47,30 +57,102 @@ function compareCells(a, b, direction) {
   return direction * (isNaN(difference) ? x.localeCompare(y, "en", {numeric: true}) : difference);
 }
 
-// A number must be all of a numeric cell, or 128 would also find 1280.
-function holds(cells, word) {
-  return !word || cells.some(cell => isNaN(cell) ? cell.includes(word) : cell === word);
+function wordsOf(element) {
+  return Object.entries(JSON.parse(element.dataset.words))
+    .map(([key, values]) => [key.toLowerCase(), values.map(value => value.toLowerCase())]);
+}
+
+// Returns a test of a value. As in --where, a comma means "or", * is any text and 8k is 8192.
+function equalTo(text) {
+  const patterns = text.split(",").map(choice => choice
+    .replace(/^(\d+)k$/, (_, count) => count * 1024)
+    .replace(/[^\w*]/g, "\\$&").replace(/\*+/g, ".*"));
+  const pattern = new RegExp(`^(${patterns.join("|")})$`);
+  return value => value === text || pattern.test(value);
+}
+
+// Returns a test of a row's words. A word that is some row's whole value finds only that value,
+// so that a name can be picked without the longer names that contain it.
+function conditionOf(word, rows, shared) {
+  const anywhere = test => words => words.some(([, values]) => values.some(test));
+  const whole = anywhere(equalTo(word));
+  if (rows.some(whole)) return whole;
+  const [, key, sign, wanted] = word.match(/^([^!=]+)(!?=)=?(.*)$/) ?? [];
+  if (!key) return anywhere(value => isNaN(value) && value.includes(word));
+  const isKey = ([name]) => name === key || name.endsWith(`.${key}`);
+  const test = anywhere(wanted ? equalTo(wanted) : () => true);
+  return words => test([...shared, ...words].filter(isKey)) === (sign === "=");
+}
+
+// Shows as many whole columns as fit. A button turns to the others, so no figure is ever cut.
+function fitColumns(table, turn) {
+  const figures = [...table.tHead.querySelectorAll(".figure")].slice(1);  // The median always shows.
+  const mark = (name, headings, isOn) => headings.forEach(({cellIndex}) => {
+    for (const row of rows) row.cells[cellIndex].classList.toggle(name, isOn);
+  });
+  let rows = [], pages = [], page = 0;
+
+  function show() {
+    mark("turned", figures, true);
+    mark("turned", pages[page] ?? [], false);
+    const later = pages.slice(page + 1).flat().length;
+    turn.hidden = pages.length < 2;
+    turn.textContent = later ? `${later} more column${later > 1 ? "s" : ""} \u203a` : "\u2039 First columns";
+  }
+
+  function fit() {
+    rows = [...table.querySelectorAll(":scope > :not([hidden], .beyond) > :first-child")];
+    mark("minor", figures.slice(FIGURES_ON_CARD - 1), true);
+    table.classList.add("wide");
+    mark("turned", figures, false);
+    table.style.width = "min-content";
+    const widths = figures.map(heading => heading.getBoundingClientRect().width);
+    const fixed = table.getBoundingClientRect().width - widths.reduce((a, b) => a + b, 0);
+    const room = table.parentNode.clientWidth - Math.ceil(fixed);
+    table.style.width = "";
+    let used = 0;
+    pages = [[]];
+    figures.forEach((heading, index) => {
+      if (used + widths[index] > room) {
+        pages.push([]);
+        used = 0;
+      }
+      pages.at(-1).push(heading);
+      used += widths[index];
+    });
+    const isWide = room >= Math.max(0, ...widths) && (!pages[1] || pages[0].length + 1 >= FEWEST_FIGURES);
+    table.classList.toggle("wide", isWide);
+    if (!isWide) pages = [];
+    page = Math.max(0, Math.min(page, pages.length - 1));
+    show();
+  }
+
+  turn.addEventListener("click", () => { page = (page + 1) % pages.length; show(); });
+  addEventListener("resize", fit);
+  return fit;
 }
 
 function enliven(sheet) {
   const table = sheet.querySelector(".rows");
   const [search, status, more] = ["input", "select", ".more"].map(name => sheet.querySelector(name));
-  const ranked = [...table.tBodies];
-  const words = new Map(ranked.map(body => [
-    body, [...body.rows[0].querySelectorAll(".word")].map(cell => cell.textContent.toLowerCase()),
-  ]));
+  const ranked = [...table.tBodies], shared = wordsOf(sheet);
+  const words = new Map(ranked.map(body => [body, wordsOf(body)]));
+  const fit = fitColumns(table, sheet.querySelector(".turn"));
   let ordered = ranked, limit = PAGE_ROWS;
 
   function show() {
-    const wanted = search.value.toLowerCase().split(/\s+/);
+    const typed = search.value.toLowerCase().replace(/\s*(!?=+|,)\s*/g, "$1").split(/\s+/);
+    const conditions = [...typed, status.value && `status=${status.value}`]
+      .filter(word => word && word !== "and")
+      .map(word => conditionOf(word, [...words.values()], shared));
     let matches = 0;
     for (const body of ordered) {
-      const isWanted = [body.dataset.status, ""].includes(status.value)
-        && wanted.every(word => holds(words.get(body), word));
-      body.hidden = !isWanted || ++matches > limit;
+      body.hidden = !conditions.every(holds => holds(words.get(body)));
+      body.classList.toggle("beyond", !body.hidden && ++matches > limit);
     }
     more.hidden = matches <= limit;
-    sheet.querySelector("output").value = `${Math.min(matches, limit)} of ${ranked.length} rows.`;
+    sheet.querySelector("output").value = `${matches} of ${ranked.length} rows.`;
+    fit();
   }
 
   function sort(heading) {
@@ -88,12 +170,11 @@ function enliven(sheet) {
   table.addEventListener("click", ({target}) => {
     const row = target.closest("tr");
     if (!row || row.closest(".details")) return;
-    if (row.parentNode === table.tHead) return sort(target.closest("th"));
+    if (row.parentNode === table.tHead) return target.closest("th") && sort(target.closest("th"));
     row.querySelector("button").ariaExpanded = row.parentNode.classList.toggle("open");
   });
-  for (const control of [search, status]) control.addEventListener("input", show);
   more.addEventListener("click", () => { limit *= 4; show(); });
-  show();
+  follow([search, status], show);
 }
 
 document.body.classList.add("live");

@@ -1,20 +1,20 @@
-"""A workload's rows as the page's table, and its failures."""
+"""A chapter's rows as the page's table, and its failures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from bench.core.point import as_typed
 from bench.core.result import Status
 from bench.report import display
+from bench.report.columns import ENERGY, INTERVAL, SPREAD, Column, column_of, measured
 from bench.report.page.chapters import Chapter
 from bench.report.page.looks import Look, Looks
-from bench.report.page.quantities import memory_of
 from bench.report.pool import Pool
 from bench.report.reproduce import command_of
 from bench.report.rows import Contest, Row
-from bench.report.runs import versions_in
-from bench.report.text import counted, figure
+from bench.report.runs import family_of, versions_in
+from bench.report.text import counted
 
 MOST_LISTED = 3
 WORST_FIRST = (
@@ -25,14 +25,6 @@ WORST_FIRST = (
     Status.OOM,
     Status.UNAVAILABLE,
 )
-
-
-@dataclass(frozen=True)
-class Column:
-    heading: str
-    key: str  # whose value sorts it
-    spell: Callable[[Row], str]
-    is_word: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +43,29 @@ class Line:
     @property
     def flags(self) -> list[str]:
         return display.flags_of(self.row)
+
+    @property
+    def remarks(self) -> list[str]:
+        return display.remarks(self.row, self.pool)
+
+    def words(self, columns: list[Column]) -> dict[str, list[str]]:
+        """Returns what the filter can find in it, by key."""
+        name, marks = (
+            self.row["implementation"],
+            {"winner": self.row["winner"], "close": self.is_close},
+        )
+        details = (word.partition("=") for word in self.look.name.removeprefix(name).split())
+        return {
+            **{key: [value] for key, _, value in details},
+            **{column.key: [as_typed(self.row.get(column.key))] for column in columns},
+            "implementation": list(dict.fromkeys([name, family_of(name)])),
+            "status": [self.row["status"], *filter(marks.get, marks)],
+            "flags": self.flags,
+        }
+
+    @property
+    def day(self) -> str:
+        return self.pool[-1].origin.started[:10]
 
     @property
     def command(self) -> str:
@@ -96,41 +111,26 @@ def lines_of(chapter: Chapter, looks: Looks) -> Iterator[Line]:
 def point_columns(chapter: Chapter) -> list[Column]:
     found = [axis for contest in chapter.report.contests if (axis := contest.setting["find_max"])]
     keys = dict.fromkeys([*chapter.swept, *found])
-    return [Column(key, key, partial(_typed, key), is_word=True) for key in keys]
+    return [Column(key, key, partial(_typed, key)) for key in keys]
+
+
+def shared_words(chapter: Chapter) -> dict[str, list[str]]:
+    """Returns the settings that all rows have, and that no column therefore shows."""
+    shared = display.shared_setting(chapter.report.contests)
+    return {key: [as_typed(value)] for key, value in shared.items()}
 
 
 def figure_columns(chapter: Chapter) -> list[Column]:
-    contests = chapter.report.contests
-    (unit, per_ms), memory = contests[0].time_unit, memory_of(contests)
-
-    def scaled(heading: str, key: str, factor: float = 1, digits: int = 3) -> Column:
-        def spell(row: Row) -> str:
-            value = row.get(key)
-            return figure(value * factor, digits) if isinstance(value, int | float) else ""
-
-        return Column(heading, key, spell)
-
-    low, high = (scaled("", key, per_ms, 4).spell for key in ("ci_low_ms", "ci_high_ms"))
-    ratios = [key for key in chapter.report.metric_columns if key.endswith("_ratio")]
-    own = dict.fromkeys([*ratios, *(key for table in contests[0].tables for key in table)])
-    columns = [
-        scaled(f"median {unit}", "median_ms", per_ms, 4),
-        Column(
-            "95% interval",
-            "ci_low_ms",
-            lambda row: low(row) and f"{low(row)}\N{EN DASH}{high(row)}",
-        ),
-        scaled("speedup", "speedup"),
-        scaled(memory.unit, "peak_memory_gib", memory.factor),
-        scaled(memory.unit.replace("peak", "extra"), "extra_memory_gib", memory.factor),
-        scaled("energy J" if per_ms == 1 else "energy mJ", display.ENERGY, per_ms),
-        scaled("floor ratio", "floor_ratio"),
-        *(scaled(display.heading(key), key) for key in own),
-        scaled("samples", "samples", digits=1),
-        scaled("runs", "runs", digits=1),
-    ]
-    rows = chapter.report.rows
-    return [column for column in columns if any(row.get(column.key) is not None for row in rows)]
+    report = chapter.report
+    keys = [
+        "median_ms", INTERVAL, "speedup", "peak_memory_gib", "extra_memory_gib", "floor_ratio",
+        *(key for contest in report.contests for table in contest.tables for key in table),
+        *(f"{name}_ms" for c in report.contests for pool in c.pools for name in pool[-1].parts),
+        *(key for key in report.metric_columns if key.endswith("_ratio")),
+        SPREAD, ENERGY, "samples", "runs",
+    ]  # fmt: skip
+    first = report.contests[0]
+    return [column_of(key, first, spans_points=True) for key in measured(keys, report.rows)]
 
 
 def failures_of(chapter: Chapter, looks: Looks) -> list[Failure]:

@@ -73,7 +73,7 @@ def _draw_lines(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes
             top = offset_copy(axes.get_xaxis_transform(), figure, aside_pt, units="points")
             axes.plot([x], [1], color=look.colour, transform=top, clip_on=False, **OOM_STYLE)
 
-    if xs[0] > 0 and xs[-1] / xs[0] >= 4:
+    if is_log := xs[0] > 0 and xs[-1] / xs[0] >= 4:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(ticker.NullLocator())
     forward = axes.xaxis.get_transform().transform
@@ -84,7 +84,7 @@ def _draw_lines(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes
     )
     places = _spaced(spots)
     axes.set_xticks([xs[place] for place in places], [_tick(curve, place) for place in places])
-    axes.set_xlabel(label(", with ".join(curve.keys[:KEYS_IN_TICK]), 60))
+    axes.set_xlabel(label(", with ".join(curve.keys[:KEYS_IN_TICK]), 50) + ", log scale" * is_log)
 
 
 def _draw_dots(curve: Curve, quantity: Quantity, rows: dict[Look, Series], axes: Axes) -> None:
@@ -125,9 +125,10 @@ def _tick(curve: Curve, place: int) -> str:
     values = {key: curve.contests[place].setting.get(key) for key in curve.keys[:KEYS_IN_TICK]}
     if curve.is_numeric:
         return "\n".join(map(_short, values.values()))
-    (_, first), *others = values.items()
-    lines = textwrap.wrap(label(as_typed(first), 60), 20, max_lines=3)
-    return "\n".join([*lines, *(label(f"{key}={as_typed(v)}", 20) for key, v in others)])
+    if len(values) == 1:
+        return textwrap.fill(label(as_typed(*values.values()), 60), 20, max_lines=3)
+    lines = (f"{key.rpartition('.')[2]}={as_typed(value)}" for key, value in values.items())
+    return "\n".join(label(line, 24) for line in lines)
 
 
 def _short(value: object) -> str:

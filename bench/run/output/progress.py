@@ -18,14 +18,14 @@ from bench.core.errors import printable
 from bench.core.point import Point
 from bench.core.result import Outcome, Status
 from bench.core.workload import TIME_UNITS
-from bench.report.text import figure
+from bench.report.text import figure, memory_text
 from bench.run.messages import Checked, Finished, Step, Tried
+from bench.run.output.forecast import Forecast
 from bench.run.plan.backlog import Backlog
 from bench.run.plan.tasks import Task
 
-LONG_LAUNCH_S = 300
-# The pace counts as this many seconds on schedule at the start, so one slow step cannot swing it.
-PRIOR_S = 30
+LONG_LAUNCH_S = 60  # at the device's full speed
+WIDEST_ABOUT = 1.5  # The time left is given as a range if its ends differ by more than this factor.
 REFRESHES_PER_S = 2  # drawing takes CPU time from what is being measured
 
 
@@ -57,10 +57,12 @@ def announce(backlog: Backlog, slots: int | None, argv: Sequence[str]) -> None:
         return
     devices = ", ".join(dict.fromkeys(task.info.device.name for task in tasks))
     where = f"{slots} x " * (slots > 1) + devices if slots else "Slurm"
-    estimate_s = total_s / slots if slots and (total_s := backlog.estimate_s) is not None else None
-    estimate = "" if estimate_s is None else f" Estimate: about {duration(estimate_s)}."
-    say(f"{_points(len(tasks))} on {where}.{estimate}")
-    if (estimate_s or 0) > LONG_LAUNCH_S:
+    points, least_s = _points(len(tasks)), backlog.least_s / slots if slots else 0
+    is_long = least_s > LONG_LAUNCH_S
+    unknown = " The time cannot be known in advance." * any(task.runnable for task in tasks)
+    least = f" At the device's full speed, the calls alone take {duration(least_s)}." * is_long
+    say(f"{points} on {where}.{unknown * bool(slots)}{least}")
+    if is_long:
         quicker = [f"workload={tasks[0].point.workload.name}", "model=tiny", "measure=quick"]
         say(f"Quicker: {shlex.join([*program_words(argv), *quicker])}")
     known = (task for task in tasks if not task.info.obstacle)
@@ -75,7 +77,7 @@ def _notes(task: Task) -> Iterator[str]:
             f"dtype=auto is {point.dtype} here: this device has no bf16 GEMM, "
             "and dtype=bf16 would be many times slower."
         )
-    elif not task.info.has_fast_gemm and task.estimate_s > LONG_LAUNCH_S:
+    elif not task.info.has_fast_gemm and task.least_s > LONG_LAUNCH_S:
         yield f"This device has no {point.dtype} GEMM; dtype=fp32 is quicker."
     if task.single_call and task.runnable:
         yield (
@@ -96,13 +98,13 @@ def _points(count: int) -> str:
 
 
 class Progress:
-    """Shows the whole launch, live on a terminal. `total_s` is its estimate on one slot."""
+    """Shows the whole launch, live on a terminal. Without a forecast, it gives no time left."""
 
-    def __init__(self, total_s: float | None, runs: int, slots: int) -> None:
-        self._total_s, self._runs, self.slots = total_s, runs, slots
+    def __init__(self, forecast: Forecast | None, runs: int, slots: int) -> None:
+        self._forecast, self._runs, self.slots = forecast, runs, slots
         self._console, self._lock = Console(highlight=False), threading.Lock()
-        self._started_s = self._advanced_s = time.monotonic()
-        self._done_s = 0.0  # in the estimate's seconds
+        self._running: dict[RunProgress, float] = {}  # with the time at which each began
+        self._done = 0.0  # in runs
         self._number = 0
         self.is_live = False
         self.activity = ""
@@ -128,11 +130,20 @@ class Progress:
             number = self._number
         where = f" on GPU {gpu}" if (gpu := task.placement.get("gpu")) else ""
         self.say(f"[{number}/{self._runs}] {task.label}{where}", with_time=True)
-        return RunProgress(self, task, f"  [{number}] " if self.slots > 1 else "  ")
-
-    def advance(self, seconds: float) -> None:
+        run = RunProgress(self, task, f"  [{number}] " if self.slots > 1 else "  ")
         with self._lock:
-            self._done_s, self._advanced_s = self._done_s + seconds, time.monotonic()
+            self._running[run] = time.monotonic()
+        return run
+
+    def advance(self, runs: float) -> None:
+        with self._lock:
+            self._done += runs
+
+    def end(self, run: "RunProgress", task: Task, in_calls_s: float) -> None:
+        with self._lock:
+            seconds = time.monotonic() - self._running.pop(run)
+            if self._forecast:
+                self._forecast.finish(task, seconds, in_calls_s)
 
     def say(self, line: str, with_time: bool = False) -> None:
         if with_time and (left := self._time_left()):
@@ -144,18 +155,22 @@ class Progress:
                 say(line)
 
     def _time_left(self) -> str:
-        if self._total_s is None:
+        if not (self._forecast and (left_s := self._forecast.left_s())):
             return ""
-        done_s, total_s = self._done_s / self.slots, self._total_s / self.slots
-        pace = (self._advanced_s - self._started_s + PRIOR_S) / (done_s + PRIOR_S)
-        left_s = pace * (total_s - done_s) - (time.monotonic() - self._advanced_s)
-        return f"about {duration(left_s)} left"
+        spent_s = sum(time.monotonic() - began for began in list(self._running.values()))
+        slots = max(1, min(self.slots, self._forecast.runs_left))
+        least_s, most_s = ((seconds - spent_s) / slots for seconds in left_s)
+        if most_s <= 0:  # The forecast was wrong, and there is no better one.
+            return ""
+        if most_s <= WIDEST_ABOUT * least_s:
+            return f"about {duration((least_s + most_s) / 2)} left"
+        return f"{' to '.join(dict.fromkeys([duration(least_s), duration(most_s)]))} left"
 
     def _render(self) -> RenderableType:
         count = ", ".join(filter(None, (f"{self._number}/{self._runs}", self._time_left())))
         line = Table.grid(padding=(0, 2))
         line.add_row(
-            ProgressBar(self._total_s, self._done_s, width=20),
+            ProgressBar(self._runs, self._done, width=20),
             Text(count, no_wrap=True),
             Text(printable(self.activity), style="dim", no_wrap=True, overflow="ellipsis"),
         )
@@ -168,8 +183,7 @@ class RunProgress:
     def __init__(self, whole: Progress, task: Task, margin: str) -> None:
         self._whole, self._task, self._margin = whole, task, margin
         self._checked: set[str] = set()
-        self._timed: set[str] = set()
-        self._done_s = 0.0
+        self._in_calls_s: dict[str, float] = {}  # of the finished rows
 
     def observe(self, message: Step | Checked | Finished | Tried) -> None:
         if isinstance(message, Tried):
@@ -180,13 +194,14 @@ class RunProgress:
             return
         outcome = message.outcome
         is_news = outcome.name not in self._checked
-        if outcome.name not in self._task.refusals:
-            self._checked.add(outcome.name)
-            if isinstance(message, Finished):
-                self._timed.add(outcome.name)
-            done_s = self._task.estimate.seconds(len(self._checked), len(self._timed))
-            self._whole.advance(done_s - self._done_s)
-            self._done_s = done_s
+        self._checked.add(outcome.name)
+        is_last = isinstance(message, Finished) and outcome.name not in self._in_calls_s
+        self._whole.advance((is_news + is_last) / (2 * len(self._task.entries)))
+        if is_last:
+            calls_ms = sum(outcome.warmup_ms + outcome.samples_ms) * self._task.work.repeats
+            self._in_calls_s[outcome.name] = calls_ms / 1e3
+            if len(self._in_calls_s) == len(self._task.entries):
+                self._whole.end(self, self._task, sum(self._in_calls_s.values()))
         if isinstance(message, Finished):
             with_time = is_news and bool(outcome.samples_ms)
             self._whole.say(self._margin + describe_row(outcome, self._task.point), with_time)
@@ -197,5 +212,5 @@ class RunProgress:
         size = f"{point.find_max}={getattr(point, str(point.find_max))}"
         verdict = str(outcome.status)
         if outcome.status == Status.OK:
-            verdict = f"runs in {(outcome.peak_memory_bytes or 0) / 2**30:.2f} GiB"
+            verdict = f"runs in {memory_text((outcome.peak_memory_bytes or 0) / 2**30)}"
         self._whole.say(f"{self._margin}{outcome.name}: {size}: {verdict}")

@@ -4,6 +4,7 @@ import json
 import platform
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.command import program_words
+from bench.run.output.store import short_path
 from rlsweep.version import __version__
 
 _ROOT = Path(__file__).resolve().parents[3]
@@ -19,9 +21,17 @@ _ROOT = Path(__file__).resolve().parents[3]
 def launch_provenance(argv: Sequence[str]) -> dict[str, Any]:
     return {
         "command": shlex.join([*program_words(argv), *argv[1:]]),
+        "executable": executable_of(argv),
         "platform": platform.platform(),
         **_own_revision(),
     }
+
+
+def executable_of(argv: Sequence[str]) -> str:
+    """Returns the program's path in this environment, which need not be the one on PATH."""
+    program, python = program_words(argv)[0], Path(sys.executable)
+    path = python if program == "python" else python.with_name(program)
+    return str(short_path(path)) if path.exists() else program
 
 
 def _own_revision() -> dict[str, Any]:

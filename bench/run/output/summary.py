@@ -1,6 +1,7 @@
 """Ends a launch with its table, failures and exit code, read back from the results on disk."""
 
 import shlex
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,10 +15,13 @@ from bench.core.result import FAILURES, Result, Status
 from bench.report.load import each_result
 from bench.report.reproduce import program_of
 from bench.report.rows import build_report
+from bench.report.runs import family_of
 from bench.report.table import show_table
 from bench.run.output.progress import say
+from bench.run.output.provenance import executable_of
 from bench.run.output.store import LOG_FILE, short_path
 
+REPORT_FILE = "report.html"
 MAX_TABLE_RESULTS = 200  # More would scroll out of sight, and all be held in memory.
 
 
@@ -83,14 +87,23 @@ class Summary:
             say(f"Nothing could run here; {command_line('doctor')} says what can.")
         where = short_path(self.folder.parent if self.earlier else self.folder)
         say(f"Results: {where}" if self.is_stored else "debug=true stores nothing.")
+        if self.is_stored and statuses:
+            say(f"For a report with plots: {self._report_command(where)}")
         return EXIT_FAILED if failed else 0
+
+    def _report_command(self, folder: Path) -> str:
+        program, *words = shlex.split(command_line("aggregate"))
+        executable = executable_of(self.argv)
+        if shutil.which(program) != str(Path(executable).absolute()):
+            program = executable
+        return shlex.join([program, *words, str(folder), "--output", str(folder / REPORT_FILE)])
 
     def _advice(self, result: Result) -> str | None:
         """Offers the workload's check sweep if a user's own entry has passed."""
         sweep = self.check_sweeps.get(result.point["workload"])
         rows = result.implementations.values()
         own = [row for row in rows if not row.entry["_target_"].startswith("bench.")]
-        passed = [row.name.partition("[")[0] for row in own if row.status == Status.OK]
+        passed = [family_of(row.name) for row in own if row.status == Status.OK]
         if not (sweep and passed) or f"sweep={sweep}" in self.argv:
             return None
         key = f"workload.implementations.{passed[0]}."

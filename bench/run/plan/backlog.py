@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 from bench.core.point import Point
@@ -23,12 +22,10 @@ class Backlog:
     def runs(self) -> int:
         return sum(len(task.runs()) for task in self.tasks)
 
-    @cached_property
-    def estimate_s(self) -> float | None:
-        """The time on one device, or None where a search's length cannot be told."""
-        if any(task.point.find_max for task in self.tasks):
-            return None
-        return sum(run.estimate_s for task in self.tasks for run in task.runs())
+    @property
+    def least_s(self) -> float:
+        """The time on one device that runs every call at its full speed."""
+        return sum(run.least_s for task in self.tasks for run in task.runs())
 
 
 def make_backlog(

@@ -1,4 +1,4 @@
-"""Fits a point to its device: what can run, how it is sampled, and how long it may take."""
+"""Fits a point to its device: what can run, how it is sampled, and its least time."""
 
 import math
 from collections.abc import Mapping
@@ -16,22 +16,7 @@ from bench.run.messages import DeviceInfo
 from bench.run.plan.compose import blaming_workload, require_valid
 from bench.run.plan.points import Planned
 
-# Rough figures, for the estimate alone. It corrects itself as the launch goes on.
-# The reference is in fp32, as are some peers' steps, which weighs more beside 16-bit GEMMs.
-CALL_FLOORS = {"fp32": 1.4, "16-bit": 2.3}
-REFERENCE_FLOORS = {"fp32": 1.7, "16-bit": 8.0}
-WORKER_START_S = 3
-LOAD_AND_COMPILE_S = 5
-
-
-@dataclass(frozen=True)
-class Estimate:
-    reference_s: float
-    check_s: float  # for each implementation
-    timing_s: float  # for each implementation
-
-    def seconds(self, checked: int, timed: int) -> float:
-        return (checked > 0) * self.reference_s + checked * self.check_s + timed * self.timing_s
+CHECKED_CALLS = 2  # before and after the timed ones
 
 
 @dataclass(frozen=True)
@@ -77,29 +62,24 @@ class Task:
         return is_slow and point.workload.can_time_first_call(point)
 
     @property
-    def estimate(self) -> Estimate:
+    def least_call_s(self) -> float:
+        """The time of a call at the device's full speed. A real one can take 30 times as long."""
         if self.info.obstacle:
-            return Estimate(0, 0, 0)
-        measure = self.point.measure
+            return 0
         compute_s = self.work.flops / self.info.ceilings.mixed_gemm_flops_per_s
-        floor_s = max(compute_s, self.floor_ms / 1e3) * self.work.repeats
-        width = "fp32" if self.info.dtype == "fp32" else "16-bit"
-        call_s, reference_s = CALL_FLOORS[width] * floor_s, REFERENCE_FLOORS[width] * floor_s
-        if self.single_call:
-            return Estimate(WORKER_START_S + reference_s, LOAD_AND_COMPILE_S + call_s, 0)
-        sampling_s = max(call_s, min(measure.budget_s, measure.max_samples * call_s))
-        if measure.samples:
-            sampling_s = measure.samples * call_s
-        other_calls = measure.warmup_calls(1e3 * call_s) + 1
-        return Estimate(
-            WORKER_START_S + 2 * reference_s + sampling_s,
-            LOAD_AND_COMPILE_S + 2 * call_s,
-            sampling_s + other_calls * call_s,
-        )
+        return max(compute_s, self.floor_ms / 1e3) * self.work.repeats * (1 - self.work.skippable)
 
     @property
-    def estimate_s(self) -> float:
-        return self.estimate.seconds(len(self.runnable), len(self.runnable))
+    def least_s(self) -> float:
+        """The time of all its calls at that speed, with no start-up, compiling or reference."""
+        measure, call_s = self.point.measure, self.least_call_s
+        if self.single_call:
+            return len(self.runnable) * call_s
+        sampling_s = max(call_s, min(measure.budget_s, measure.min_samples * call_s))
+        if measure.samples:
+            sampling_s = measure.samples * call_s
+        warmup = 1 if measure.warmup is None else measure.warmup
+        return len(self.runnable) * (sampling_s + (CHECKED_CALLS + warmup) * call_s)
 
     @property
     def memory_bytes(self) -> int:

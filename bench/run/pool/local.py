@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from bench.core.errors import InputError
 from bench.core.point import Point
 from bench.run.messages import DeviceInfo, DeviceQuery
+from bench.run.output.forecast import Forecast
 from bench.run.output.progress import Progress
 from bench.run.plan import Planned
 from bench.run.plan.backlog import Backlog
@@ -47,7 +48,7 @@ class LocalPool:
         return first
 
     def run(self, backlog: Backlog, run_task: RunTask) -> list[str]:
-        progress = Progress(backlog.estimate_s, backlog.runs, len(self._gpus))
+        progress = Progress(Forecast(backlog.tasks), backlog.runs, len(self._gpus))
         with self._gathering as nodes:
             if backlog.tasks:
                 with (
