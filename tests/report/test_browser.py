@@ -21,10 +21,12 @@ WIDE, HOSTILE_SECTION = "#workload-2", "#workload-3"
 # The labels of a section's cells that show, and of those among them that are cut off.
 SHOWN_AND_CUT = """section => {
     const frame = section.querySelector('.frame').getBoundingClientRect();
-    const cells = [...section.querySelector('tbody').rows[0].cells].filter(c => c.checkVisibility());
+    const row = section.querySelector('tbody').rows[0];
+    const cells = [...row.cells].filter(cell => cell.checkVisibility());
     const isCut = cell => cell.getBoundingClientRect().right > frame.right
         || cell.scrollWidth > cell.clientWidth + 1;
-    return [cells, cells.filter(isCut)].map(found => found.map(c => c.dataset.label ?? c.innerText));
+    const labelOf = cell => cell.dataset.label ?? cell.innerText;
+    return [cells.map(labelOf), cells.filter(isCut).map(labelOf)];
 }"""
 
 

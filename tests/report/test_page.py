@@ -55,7 +55,7 @@ def test_the_answer_claims_no_more_than_was_shown(tmp_path):
     assert words(tmp_path / "tie")["Fastest"][0].endswith("as b. The lead is too close to call.")
     assert words(tmp_path / "tie")["Leanest"][0].endswith("1.00 GiB, but level with b.")
     write_result(tmp_path / "shared", outcome("a", 1, flags=["shared_device"]))
-    assert list(words(tmp_path / "shared")) == ["No winner"]
+    assert list(words(tmp_path / "shared")) == ["No winner", "Keep in mind"]
 
 
 def test_the_answer_of_a_search(tmp_path):

@@ -14,7 +14,7 @@ from bench.run.plan.backlog import make_backlog
 from bench.run.plan.resume import History
 from tests.results import outcome
 
-GPU = DeviceInfo(Device("gpu", "H100", 80 * 2**30, {}), "bf16", Ceilings(8e14, 3e12, 8e14))
+GPU = DeviceInfo(Device("gpu", "H100", 80 * 2**30, {}), "bf16", True, Ceilings(8e14, 3e12, 8e14))
 
 
 def backlog_of(*overrides):

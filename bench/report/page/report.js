@@ -75,9 +75,9 @@ function equalTo(text) {
 // so that a name can be picked without the longer names that contain it.
 function conditionOf(word, rows, shared) {
   const anywhere = test => words => words.some(([, values]) => values.some(test));
-  const whole = anywhere(equalTo(word));
-  if (rows.some(whole)) return whole;
   const [, key, sign, wanted] = word.match(/^([^!=]+)(!?=)=?(.*)$/) ?? [];
+  const whole = anywhere(key ? value => value === word : equalTo(word));  // A variant's name has an =.
+  if (rows.some(whole)) return whole;
   if (!key) return anywhere(value => isNaN(value) && value.includes(word));
   const isKey = ([name]) => name === key || name.endsWith(`.${key}`);
   const test = anywhere(wanted ? equalTo(wanted) : () => true);
