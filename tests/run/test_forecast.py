@@ -1,6 +1,7 @@
 """What a launch says of its length, against a clock that the test moves."""
 
 import re
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from tests.results import outcome
 GPU = DeviceInfo(Device("gpu", "H100", 80 * 2**30, {}), "bf16", True, Ceilings(8e14, 3e12, 8e14))
 
 
+@cache
 def backlog_of(*overrides):
     return make_backlog(plan_points([*overrides], multirun=True), lambda point: GPU, History())
 

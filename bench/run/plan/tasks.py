@@ -67,7 +67,7 @@ class Task:
         if self.info.obstacle:
             return 0
         compute_s = self.work.flops / self.info.ceilings.mixed_gemm_flops_per_s
-        return max(compute_s, self.floor_ms / 1e3) * self.work.repeats * (1 - self.work.skippable)
+        return max(compute_s, self.floor_ms / 1e3) * self.work.repeats
 
     @property
     def least_s(self) -> float:
