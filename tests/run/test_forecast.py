@@ -40,6 +40,7 @@ def forecasts(monkeypatch, capsys):
                 clock.now += sum(row.samples_ms) / 1e3
                 shown.observe(Finished(row, Cause.IMPLEMENTATION))
         lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[")]
+        lines = [line.replace("up to", "0 s to") for line in lines]
         spans = [re.findall(r"([\d.]+) (s|min|h)\b", line) for line in lines]
         seconds = [[float(n) * {"s": 1, "min": 60, "h": 3600}[u] for n, u in s] for s in spans]
         return [(span, clock.now - start) for span, start in zip(seconds, began, strict=True)]

@@ -162,6 +162,8 @@ class Progress:
         least_s, most_s = ((seconds - spent_s) / slots for seconds in left_s)
         if most_s <= 0:  # The forecast was wrong, and there is no better one.
             return ""
+        if least_s < 1:
+            return f"up to {duration(most_s)} left"
         if most_s <= WIDEST_ABOUT * least_s:
             return f"about {duration((least_s + most_s) / 2)} left"
         return f"{' to '.join(dict.fromkeys([duration(least_s), duration(most_s)]))} left"
