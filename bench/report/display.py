@@ -189,7 +189,9 @@ def baseline_terms(chapter: Report) -> Terms:
     names = " or ".join(dict.fromkeys(contest.baseline for contest in timed))
     if any("speedup" in row for contest in timed for row in contest.rows):
         return [("baseline", f"{names}, which the speedups are relative to")]
-    return [("baseline", f"{names}, which has no time here, so no row has a speedup")] * bool(timed)
+    return [
+        ("baseline", f"{names}, which must be ranked at a point for it to have speedups")
+    ] * bool(timed)
 
 
 def footnotes(report: Report, keys: Iterable[str]) -> list[str]:

@@ -34,7 +34,7 @@ METRIC_MEANINGS = {
     "kernel_ms": "the sum of the kernels' times in one traced call",
 }
 STATUS_MEANINGS = {
-    "ok": "it passed the check against a reference, before and after it was timed",
+    "ok": "it passed the check against a reference",
     "wrong": "it failed the check, so it is not ranked",
     "oom": "it ran out of memory",
     "unavailable": "it lacks a library or a device here, or does not support this point",
