@@ -14,7 +14,7 @@ MULTIPLES = {"T": 1e12, "G": 1e9, "M": 1e6}
 
 def figure(value: float, digits: int = SIGNIFICANT_DIGITS, most_decimals: int = 99) -> str:
     """With this many significant digits, and never an exponent."""
-    size = abs(float(f"{value:.{digits}g}"))
+    size = abs(value) * (1 + 0.5 / 10**digits)  # 9.99996 rounds up to two whole digits.
     whole_digits = math.floor(math.log10(size)) + 1 if 0 < size < math.inf else 1
     decimals = min(most_decimals, max(0, digits - whole_digits))
     return f"{value:,.{decimals}f}"

@@ -47,7 +47,7 @@ def test_a_terminal_gets_live_progress_and_the_table(tmp_path):
     os.close(ours)
     assert launcher.returncode == 0
     assert b"\x1b[2K" in screen
-    assert b"1/1, about" in screen
+    assert b"1/1  " in screen
     assert b"speedup" in screen
     assert b"Warning" not in screen
 
