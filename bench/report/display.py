@@ -187,11 +187,10 @@ def chapter_notes(chapter: Report, glossary: Glossary, keys: Sequence[str]) -> l
 def baseline_terms(chapter: Report) -> Terms:
     timed = [contest for contest in chapter.contests if not contest.setting["find_max"]]
     names = " or ".join(dict.fromkeys(contest.baseline for contest in timed))
+    role = "which must be ranked at a point for it to have speedups"
     if any("speedup" in row for contest in timed for row in contest.rows):
-        return [("baseline", f"{names}, which the speedups are relative to")]
-    return [
-        ("baseline", f"{names}, which must be ranked at a point for it to have speedups")
-    ] * bool(timed)
+        role = "which the speedups are relative to"
+    return [("baseline", f"{names}, {role}")] if timed else []
 
 
 def footnotes(report: Report, keys: Iterable[str]) -> list[str]:

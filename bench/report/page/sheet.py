@@ -50,10 +50,8 @@ class Line:
 
     def words(self, columns: list[Column]) -> dict[str, list[str]]:
         """Returns what the filter can find in it, by key."""
-        name, marks = (
-            self.row["implementation"],
-            {"winner": self.row["winner"], "close": self.is_close},
-        )
+        name = self.row["implementation"]
+        marks = {"winner": self.row["winner"], "close": self.is_close}
         details = (word.partition("=") for word in self.look.name.removeprefix(name).split())
         return {
             **{key: [value] for key, _, value in details},

@@ -88,15 +88,8 @@ class Summary:
         where = short_path(self.folder.parent if self.earlier else self.folder)
         say(f"Results: {where}" if self.is_stored else "debug=true stores nothing.")
         if self.is_stored and statuses:
-            say(f"For a report with plots: {self._report_command(where)}")
+            say(f"For a report with plots: {_report_command(where)}")
         return EXIT_FAILED if failed else 0
-
-    def _report_command(self, folder: Path) -> str:
-        program, *words = shlex.split(command_line("aggregate"))
-        executable = executable_of(self.argv)
-        if shutil.which(program) != str(Path(executable).absolute()):
-            program = executable
-        return shlex.join([program, *words, str(folder), "--output", str(folder / REPORT_FILE)])
 
     def _advice(self, result: Result) -> str | None:
         """Offers the workload's check sweep if a user's own entry has passed."""
@@ -121,3 +114,12 @@ class Summary:
             names = self.earlier.get(file, result.implementations)
             rows = {name: row for name, row in result.implementations.items() if name in names}
             yield file, replace(result, implementations=rows)
+
+
+def _report_command(folder: Path) -> str:
+    """Spells it so that it runs even where this environment is not activated."""
+    program, *words = shlex.split(command_line("aggregate"))
+    executable = executable_of(sys.argv)
+    if shutil.which(program) != str(Path(executable).absolute()):
+        program = executable
+    return shlex.join([program, *words, str(folder), "--output", str(folder / REPORT_FILE)])
