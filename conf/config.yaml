@@ -12,7 +12,7 @@ defaults:
 only: null          # [a,b]: the implementations to run, off-by-default ones included
 output_dir: outputs
 timeout_s: 600      # the limit on any one call, compilation included
-find_max: null      # seq_len or batch_size: search for the largest that runs
+find_max: null      # an integer setting, such as seq_len: search for the largest that runs
 resume: false       # skip what output_dir already holds
 dry_run: false      # list the points and stop
 profile: false      # trace one more call of each implementation, and list its top kernels
@@ -47,7 +47,7 @@ hydra:
       only=[a,b]                         the implementations to run
       output_dir, timeout_s              where results go; the limit on one call
       resume=true                        skip what has finished
-      find_max=seq_len                   the largest size that runs; or batch_size
+      find_max=seq_len                   the largest that runs; or any integer setting
       hardware.memory_limit_gib          treat the device as this small
       hardware.devices=[0,1]             spread the points over these GPUs
       hardware.world_size=8              the ranks of multi_gpu or multi_cpu

@@ -12,6 +12,7 @@ _recording: ContextVar[tuple[Callable[[], Any], list[Span]] | None] = ContextVar
     "recording", default=None
 )
 _noting: ContextVar[Callable[[str], None] | None] = ContextVar("noting", default=None)
+_noting_peak: ContextVar[Callable[[str], None] | None] = ContextVar("noting_peak", default=None)
 
 
 @contextmanager
@@ -38,6 +39,12 @@ def note_memory(name: str) -> None:
         note(name)
 
 
+def note_peak_memory(name: str) -> None:
+    """Gives the most memory in use since the last such note the column `<name>_gib`."""
+    if note := _noting_peak.get():
+        note(name)
+
+
 @contextmanager
 def record_phases(mark: Callable[[], Any]) -> Iterator[list[Span]]:
     spans: list[Span] = []
@@ -53,8 +60,10 @@ def sum_phases(spans: Iterable[Span], elapsed_ms: Callable[[Any, Any], float]) -
 
 
 @contextmanager
-def record_moments(note: Callable[[str], None]) -> Iterator[None]:
-    with _holding(_noting, note):
+def record_moments(
+    note: Callable[[str], None], note_peak: Callable[[str], None] | None = None
+) -> Iterator[None]:
+    with _holding(_noting, note), _holding(_noting_peak, note_peak):
         yield
 
 

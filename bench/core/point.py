@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any
 
 from omegaconf import MISSING
@@ -23,7 +24,6 @@ DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 MAX_SIZE = 2**30
 MAX_BATCH_SIZE = 2**20
 MAX_TIMEOUT_S = 7 * 24 * 3600
-SEARCH_CEILINGS = {"seq_len": MAX_SIZE, "batch_size": MAX_BATCH_SIZE}  # by `find_max`
 # Keys of a point's identity that are usually null, and that a stored result may lack.
 OPTIONAL_KEYS = (
     "hardware.memory_limit_gib", "hardware.world_size", "hardware.nnodes", "hardware.share_device",
@@ -44,7 +44,7 @@ class Point:
     only: Any = None  # a name or a list of names
     output_dir: str = "outputs"
     timeout_s: float = 600
-    find_max: str | None = None  # the axis along which to search for the largest size that runs
+    find_max: str | None = None  # the key of an integer setting, whose largest value is sought
     resume: bool = False
     dry_run: bool = False
     profile: bool = False
@@ -77,8 +77,7 @@ class Point:
             )
         require_range("timeout_s", self.timeout_s, 0.001, MAX_TIMEOUT_S)
         if self.find_max is not None:
-            sizes = [axis for axis in SEARCH_CEILINGS if axis in self.workload.axes]
-            require_choice("find_max", self.find_max, sizes)
+            self._require_searchable(self.find_max)
         self.hardware.validate()
         self._require_fitting_hardware()
         if self.debug and (self.hardware.launcher or self.hardware.devices):
@@ -89,6 +88,31 @@ class Point:
         self.measure.validate()
         require_choice("workload.time_unit", self.workload.time_unit, TIME_UNITS)
         self.workload.validate(self)
+
+    def size(self, key: str) -> int:
+        """The value of an integer setting, such as `seq_len` or `workload.new_tokens`."""
+        return int(attrgetter(key)(self))
+
+    def resized(self, key: str, size: int) -> "Point":
+        group, _, name = key.rpartition(".")
+        change: dict[str, Any] = {name: size}
+        if group:
+            change = {group: replace(getattr(self, group), **change)}
+        return replace(self, **change)
+
+    def _require_searchable(self, key: str) -> None:
+        values = {axis: getattr(self, axis) for axis in self.workload.axes if axis != "seed"}
+        groups = {"workload": self.workload.settings(), "model": self.workload.model_keys(self.model)}
+        for group, settings in groups.items():
+            own = {field.name for field in fields(getattr(self, group))}
+            values |= {f"{group}.{name}": value for name, value in settings.items() if name in own}
+        if key in values and as_typed(values[key]) in ("null", "0"):
+            raise InputError(
+                f"find_max={key}: starts from {key}={as_typed(values[key])}; "
+                "give it an integer of at least 1"
+            )
+        sizes = [name for name, value in values.items() if type(value) is int and value >= 0]
+        require_choice("find_max", key, sizes)
 
     def _require_fitting_hardware(self) -> None:
         hardware, workload = self.hardware, self.workload

@@ -148,7 +148,8 @@ def report_of_contests(contests: list[Contest]) -> Report:
     settings = [contest.setting for contest in contests]
     in_use = [key for key in OPTIONAL_KEYS if any(setting[key] for setting in settings)]
     own = [key for s in settings for key in s if "." not in key and key not in ("seed", "find_max")]
-    differing = dict.fromkeys([*own, *distinguishing_keys(settings), *in_use])
+    searched = [key for setting in settings if (key := setting["find_max"])]
+    differing = dict.fromkeys([*own, *searched, *distinguishing_keys(settings), *in_use])
     return Report(
         contests,
         list(measured),

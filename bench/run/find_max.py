@@ -1,12 +1,12 @@
 """Searches for the largest size at which one implementation runs, and checks and times it there."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from bench.core.errors import InputError
-from bench.core.point import SEARCH_CEILINGS
+from bench.core.point import MAX_SIZE
 from bench.core.result import Status
 from bench.run.messages import Cause, Finished, Sized, Stage, Step, Tried
 from bench.run.plan.tasks import Task
@@ -24,7 +24,7 @@ def find_max(
     """Ends with the row at the size found, or with the failure that stopped the search."""
     search = _Search(task, workers, folder)
     axis, bracket, rows = search.axis, search.bracket, search.rows
-    start = getattr(task.point, axis)
+    start = task.point.size(axis)
     yield from search.attempt(start, Stage.FIT)
     first = rows[start][1]
     # Any other failure at the user's own size is not a matter of size.
@@ -34,8 +34,8 @@ def find_max(
     outcome = row.outcome
     remarks = f"; {outcome.reason}" * bool(outcome.reason)
     if outcome.status != Status.OK:
-        outcome.reason = f"at {axis}={getattr(found.point, axis)}: {outcome.reason}"
-    elif bracket.smallest_failure in rows:
+        outcome.reason = f"at {axis}={found.point.size(axis)}: {outcome.reason}"
+    elif bracket.smallest_failure:
         beyond = _in_brief(rows[bracket.smallest_failure][1])
         outcome.reason = f"{axis}={bracket.smallest_failure} is {beyond}{remarks}"
     else:
@@ -53,7 +53,7 @@ class _Search:
     def __init__(self, task: Task, workers: Workers, folder: Path) -> None:
         self._task, self._workers, self._folder = task, workers, folder
         self.axis = str(task.point.find_max)
-        self.bracket = Bracket(task.memory_bytes, SEARCH_CEILINGS[self.axis])
+        self.bracket = Bracket(task.memory_bytes, MAX_SIZE, cache(partial(task.allows, self.axis)))
         self.rows: dict[int, tuple[Task, Finished]] = {}
         self.tries: list[dict[str, Any]] = []
 
@@ -67,11 +67,7 @@ class _Search:
             checked.add(size)
 
     def attempt(self, size: int, stage: Stage) -> Iterator[Step | Tried]:
-        try:
-            task = self._task.resized(self.axis, size)
-        except InputError:  # The workload's other settings rule this size out.
-            self.bracket.record(size, False, 0)
-            return
+        task = self._task.resized(self.axis, size)
         for message in supervise(task, self._workers, self._folder, stage):
             if isinstance(message, Finished):
                 self.rows[size] = task, message
@@ -99,8 +95,10 @@ class Bracket:
     Memory is nearly linear in size, so a line through two peaks points close to the limit.
     """
 
-    def __init__(self, budget_bytes: int, ceiling: int) -> None:
-        self._budget_bytes, self._ceiling = budget_bytes, ceiling
+    def __init__(
+        self, budget_bytes: int, ceiling: int, allows: Callable[[int], bool] = lambda size: True
+    ) -> None:
+        self._budget_bytes, self._ceiling, self._allows = budget_bytes, ceiling, allows
         self._peaks: dict[int, int] = {}  # bytes, by size; a failure may have one
         self.smallest_failure: int | None = None
         self._tries = self._failures_in_a_row = 0
@@ -119,13 +117,17 @@ class Bracket:
         self._tries += 1
 
     def next_size(self) -> int | None:
-        """Returns None once the largest size and the smallest failure are neighbours."""
+        """Returns None once no allowed size is left between the largest and the smallest failure.
+
+        The allowed sizes can have gaps, as where one setting must divide another.
+        """
         low, high = self.largest, self.smallest_failure or self._ceiling + 1
-        if low is None:
-            return on_grid(max(1, high // 4)) if high > 1 else None
-        above, below = on_grid(low) + _step(low), on_grid(high - 1)
-        if above > below:
-            return None
+        guess = min(self._guess(low, high), MAX_GROWTH * low) if low else high // 4
+        between = list(_grid_between(low or 0, high))
+        smaller = [size for size in between if size <= guess]
+        return next(filter(self._allows, smaller[::-1] + between[len(smaller) :]), None)
+
+    def _guess(self, low: int, high: int) -> float:
         middle, guess = (low + high) // 2, self._where_the_budget_ends(low)
         if guess is None:
             guess = min(2 * low, middle)
@@ -135,7 +137,7 @@ class Bracket:
             # Something other than live tensors counts too, so back off ever faster.
             misses = self._failures_in_a_row
             guess = max(high - _step(high) * 4 ** (misses - 1), middle) if misses else middle
-        return max(above, on_grid(int(max(1, min(guess, MAX_GROWTH * low, below)))))
+        return guess
 
     def _ran(self) -> list[int]:
         return sorted(size for size in self._peaks if size < (self.smallest_failure or math.inf))
@@ -153,6 +155,12 @@ class Bracket:
 def on_grid(size: int) -> int:
     """Rounds a size down. Round sizes also suit kernels that need a multiple of their tile."""
     return size - size % _step(size)
+
+
+def _grid_between(low: int, high: int) -> Iterator[int]:
+    size = on_grid(low)
+    while (size := size + _step(size)) < high:
+        yield size
 
 
 def _step(size: int) -> int:

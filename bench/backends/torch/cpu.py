@@ -22,6 +22,7 @@ from bench.core.phases import record_moments
 GEMM_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
 PEAK_MARKER = "rlsweep::forget_peak"
 MOMENT_MARKER = "rlsweep::moment::"
+SPAN_MARKER = "rlsweep::span::"
 
 
 class CpuBackend(TorchBackend):
@@ -61,17 +62,23 @@ class CpuBackend(TorchBackend):
         with (
             torch.autograd.profiler.profile(profile_memory=True) as profiler,
             recording_operators(False),  # a decoder runs millions, and only allocations count
-            record_moments(lambda name: _leave_marker(MOMENT_MARKER + name)),
+            record_moments(
+                lambda name: _leave_marker(MOMENT_MARKER + name),
+                lambda name: _leave_marker(SPAN_MARKER + name),
+            ),
         ):
             yield meter
         assert profiler.kineto_results is not None
-        in_use = 0
+        in_use = span_peak = 0
         for event in sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns()):
             if event.name() == "[memory]":
                 in_use += event.nbytes()
-                meter.peak_bytes = max(meter.peak_bytes, in_use)
+                meter.peak_bytes, span_peak = max(meter.peak_bytes, in_use), max(span_peak, in_use)
             elif event.name() == PEAK_MARKER:
-                meter.peak_bytes = in_use
+                meter.peak_bytes = span_peak = in_use
+            elif event.name().startswith(SPAN_MARKER):
+                meter.held_bytes[event.name().removeprefix(SPAN_MARKER)] = span_peak
+                span_peak = in_use
             elif event.name().startswith(MOMENT_MARKER):
                 meter.held_bytes[event.name().removeprefix(MOMENT_MARKER)] = in_use
 

@@ -75,9 +75,9 @@ class CudaBackend(TorchBackend):
         self._loader.join()
         meter = PeakMeter()
         meter.forget_peak()
-        with record_moments(meter.note):
+        with record_moments(meter.note, meter.note_peak):
             yield meter
-        meter.peak_bytes = torch.cuda.max_memory_allocated() - meter.before_bytes
+        meter.take_peak()
 
     @contextmanager
     def limit_memory(self, limit_bytes: int) -> Iterator[None]:
@@ -129,5 +129,16 @@ class PeakMeter:
         # torch.compile's graphs free cuBLAS's workspace, which was there before.
         self.held_bytes[name] = max(0, torch.cuda.memory_allocated() - self.before_bytes)
 
+    def note_peak(self, name: str) -> None:
+        self.held_bytes[name] = self.take_peak()
+
+    def take_peak(self) -> int:
+        """Returns the peak since this was last called, and counts it towards the whole one."""
+        latest = max(0, torch.cuda.max_memory_allocated() - self.before_bytes)
+        self.peak_bytes = max(self.peak_bytes, latest)
+        torch.cuda.reset_peak_memory_stats()
+        return latest
+
     def forget_peak(self) -> None:
+        self.peak_bytes = 0
         torch.cuda.reset_peak_memory_stats()

@@ -194,7 +194,7 @@ class RunProgress:
             self._whole.say(f"{self._margin}{outcome.name}: passed the first check", True)
 
     def _tried(self, point: Point, outcome: Outcome) -> None:
-        size = f"{point.find_max}={getattr(point, str(point.find_max))}"
+        size = f"{point.find_max}={point.size(str(point.find_max))}"
         verdict = str(outcome.status)
         if outcome.status == Status.OK:
             verdict = f"runs in {(outcome.peak_memory_bytes or 0) / 2**30:.2f} GiB"

@@ -105,11 +105,16 @@ class Task:
     def memory_bytes(self) -> int:
         return _memory_bytes(self.point, self.info)
 
-    def resized(self, axis: str, size: int) -> "Task":
-        """Raises InputError if the workload's settings do not allow this size."""
-        point = replace(self.point)
-        setattr(point, axis, size)
-        require_valid(point)
+    def allows(self, key: str, size: int) -> bool:
+        """Whether the point's other settings allow this value."""
+        try:
+            require_valid(self.point.resized(key, size))
+        except InputError:
+            return False
+        return True
+
+    def resized(self, key: str, size: int) -> "Task":
+        point = self.point.resized(key, size)
         return fit_to_device(Planned(point, self.entries, self.planned.overrides), self.info)
 
     def blank_outcome(self, entry: Entry) -> Outcome:
