@@ -10,13 +10,13 @@ from omegaconf import MISSING
 from bench.backends.torch import TORCH_DEVICES
 from bench.core.backend import Device
 from bench.core.errors import InputError, require_range
-from bench.core.model import PRETRAINED, SHAPE_KEYS, ModelConfig
+from bench.core.model import PRETRAINED, ModelConfig
 from bench.core.point import DTYPE_BYTES, MAX_BATCH_SIZE, MAX_SIZE, Point
 from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Work, Workload
 from bench.workloads.decoding import text
 from bench.workloads.decoding.lengths import FIXED, LONG_TAIL, from_file, long_tail, read_file
-from bench.workloads.decoding.source import max_positions, require_usable, weights_source
+from bench.workloads.decoding.source import require_positions, require_usable, weights_source, whole_model_keys
 from bench.workloads.decoding.work import decoding_work
 from bench.workloads.sequence_packing.lengths_file import LengthsFile
 
@@ -55,8 +55,7 @@ class Decoding(Workload):
         return 0
 
     def model_keys(self, model: ModelConfig) -> dict[str, Any]:
-        shape = {name: getattr(model, name) for name in SHAPE_KEYS}
-        return {"weights": model.weights, "id": weights_source(model) or model.id, **shape}
+        return whole_model_keys(model)
 
     def can_time_first_call(self, point: Point) -> bool:
         return point.hardware.device == "cpu"  # a GPU's records graphs, and copies out the logits
@@ -76,12 +75,7 @@ class Decoding(Workload):
         require_usable(point.model)
         if source := weights_source(point.model):
             text.load_tokenizer(source)  # the completions are kept as text
-        longest, positions = self.prompt_lengths(point)[0], max_positions(point.model)
-        if positions and longest + self.new_tokens > positions:
-            raise InputError(
-                f"workload.new_tokens={self.new_tokens}: with a prompt of {longest} tokens, that "
-                f"is beyond the {positions} positions of {point.model.name}"
-            )
+        require_positions(point.model, self.prompt_lengths(point)[0], self.new_tokens)
 
     def work(self, point: Point) -> Work:
         assert point.dtype
@@ -107,15 +101,16 @@ class Decoding(Workload):
 
 
 @dataclass
-class Rollout(Decoding):
-    prompt: str = MISSING
+class Groups(Workload):
+    """Each prompt has `batch_size` completions, which end at drawn lengths."""
+
+    new_tokens: int = MISSING
     num_prompts: int = 1
     prompt_len: int | None = None
     lengths: str = FIXED
     lengths_column: str | None = None
     lengths_median: float = 205
     lengths_sigma: float = 0.9
-    score_rows: int | None = None
 
     def __post_init__(self) -> None:
         if self.lengths.lower() in (FIXED, LONG_TAIL):
@@ -130,10 +125,10 @@ class Rollout(Decoding):
         require_range(
             "workload.num_prompts", self.num_prompts, 1, MAX_BATCH_SIZE // self.group_size(point)
         )
+        require_range("workload.new_tokens", self.new_tokens, 1, MAX_SIZE)
         require_range("workload.prompt_len", self.prompt_len, 1, MAX_SIZE)
         require_range("workload.lengths_median", self.lengths_median, 1, MAX_SIZE)
         require_range("workload.lengths_sigma", self.lengths_sigma, 0, MAX_SIGMA)
-        require_range("workload.score_rows", self.score_rows, 0, MAX_BATCH_SIZE)
         super().validate(point)
         if self._lengths_file() is None and self.lengths_column is not None:
             raise InputError(f"workload.lengths_column: is for a file, not for {self.lengths}")
@@ -142,23 +137,9 @@ class Rollout(Decoding):
         assert point.batch_size
         return point.batch_size
 
-    def rows_scored_at_once(self, point: Point) -> int:
-        return self._rows(point) if self.score_rows is None else self.score_rows
-
-    def prompt_lengths(self, point: Point) -> list[int]:
-        return [self.prompt_len or len(self._text_tokens(point))] * self._rows(point)
-
-    def prompt_rows(self, point: Point) -> list[Sequence[int]]:
-        """The text where no length is set, and then prompts of random tokens."""
-        prompts = [] if self.prompt_len else [self._text_tokens(point)]
-        ids, length = range(point.model.vocab_size), self.prompt_lengths(point)[0]
-        draw = random.Random(point.seed)
-        prompts += [draw.choices(ids, k=length) for _ in range(self.num_prompts - len(prompts))]
-        return [prompt for prompt in prompts for _ in range(self.group_size(point))]
-
     def completion_lengths(self, point: Point) -> list[int] | None:
         assert point.seed is not None
-        rows, limit = self._rows(point), self.new_tokens
+        rows, limit = self.rows(point), self.new_tokens
         if self.lengths == LONG_TAIL:
             return long_tail(rows, self.lengths_median, self.lengths_sigma, limit, point.seed)
         file = self._lengths_file()
@@ -171,16 +152,40 @@ class Rollout(Decoding):
             f"{len(drawn)} completions of {min(drawn)} to {max(drawn)} tokens, {sum(drawn)} in all"
         ]
 
-    def _rows(self, point: Point) -> int:
+    def rows(self, point: Point) -> int:
         return self.num_prompts * self.group_size(point)
-
-    def _text_tokens(self, point: Point) -> Sequence[int]:
-        return text.chat_tokens(self.prompt, text.vocabulary_of(point.model))
 
     def _lengths_file(self) -> LengthsFile | None:
         if self.lengths in (FIXED, LONG_TAIL):
             return None
         return read_file(self.lengths, self.lengths_column, self.new_tokens)
+
+
+@dataclass
+class Rollout(Groups, Decoding):
+    prompt: str = MISSING
+    score_rows: int | None = None
+
+    def validate(self, point: Point) -> None:
+        require_range("workload.score_rows", self.score_rows, 0, MAX_BATCH_SIZE)
+        super().validate(point)
+
+    def rows_scored_at_once(self, point: Point) -> int:
+        return self.rows(point) if self.score_rows is None else self.score_rows
+
+    def prompt_lengths(self, point: Point) -> list[int]:
+        return [self.prompt_len or len(self._text_tokens(point))] * self.rows(point)
+
+    def prompt_rows(self, point: Point) -> list[Sequence[int]]:
+        """The text where no length is set, and then prompts of random tokens."""
+        prompts = [] if self.prompt_len else [self._text_tokens(point)]
+        ids, length = range(point.model.vocab_size), self.prompt_lengths(point)[0]
+        draw = random.Random(point.seed)
+        prompts += [draw.choices(ids, k=length) for _ in range(self.num_prompts - len(prompts))]
+        return [prompt for prompt in prompts for _ in range(self.group_size(point))]
+
+    def _text_tokens(self, point: Point) -> Sequence[int]:
+        return text.chat_tokens(self.prompt, text.vocabulary_of(point.model))
 
 
 @dataclass

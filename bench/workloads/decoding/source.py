@@ -1,10 +1,11 @@
 """Where a model's weights come from, and what keeps it from being built. No framework here."""
 
 from pathlib import Path
+from typing import Any
 
 from bench.core.errors import InputError
 from bench.core.hub import model_shape
-from bench.core.model import EXPERT_KEYS, PRETRAINED, ModelConfig
+from bench.core.model import EXPERT_KEYS, PRETRAINED, SHAPE_KEYS, ModelConfig
 from bench.core.shape import Shape
 from bench.core.whole_model import require_layers, require_rotary_heads, require_stored_shape
 
@@ -18,10 +19,23 @@ def weights_source(model: ModelConfig) -> str | None:
     return source and str(Path(source).expanduser())
 
 
+def whole_model_keys(model: ModelConfig) -> dict[str, Any]:
+    shape = {name: getattr(model, name) for name in SHAPE_KEYS}
+    return {"weights": model.weights, "id": weights_source(model) or model.id, **shape}
+
+
 def max_positions(model: ModelConfig) -> int | None:
     if source := weights_source(model):
         return int(model_shape(source, "max_position_embeddings") or 0) or None
     return model.max_position_embeddings
+
+
+def require_positions(model: ModelConfig, prompt_tokens: int, new_tokens: int) -> None:
+    if (positions := max_positions(model)) and prompt_tokens + new_tokens > positions:
+        raise InputError(
+            f"workload.new_tokens={new_tokens}: with a prompt of {prompt_tokens} tokens, that "
+            f"is beyond the {positions} positions of {model.name}"
+        )
 
 
 def require_usable(model: ModelConfig) -> None:

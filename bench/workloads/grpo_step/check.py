@@ -1,0 +1,172 @@
+"""A trainer's completions, gradient and update against those of a plain step."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.backends.torch.compare import find_defect
+from bench.core.check import Deviation, error_bound, judged, worst_of
+from bench.workloads.decoding.draws import Draws, could_repeat, judge_draws, rank_deviation
+from bench.workloads.decoding.interface import Request
+from bench.workloads.grpo_step.batch import Batch
+from bench.workloads.grpo_step.interface import Step, Stepped
+from bench.workloads.grpo_step.policy import Policies
+from bench.workloads.grpo_step.reference import Gradients, PlainStep, updated
+
+BOUND_ROWS = 16  # Plain code's error on this many rows stands for its error on all.
+# A tensor is judged as if it had at least this share of the median one's norm. Some gradients are
+# zero but for rounding, such as that of a key's bias where there is no RoPE.
+SMALLEST_SHARE = 0.1
+
+
+class Outputs(NamedTuple):
+    stepped: Any  # unchecked, so it may be anything
+    weights: dict[str, Tensor]  # the trainer's own, after the step
+    batch: Batch
+
+
+class _Gaps(NamedTuple):
+    """Between found and expected tensors. Each has an item for each tensor."""
+
+    squared: Tensor  # ‖found - expected‖²
+    along: Tensor  # (found - expected) · expected
+    sizes: Tensor  # ‖expected‖²
+
+    @staticmethod
+    def of(pairs: Iterable[tuple[Tensor, Tensor]]) -> "_Gaps":
+        def sums(found: Tensor, expected: Tensor) -> Tensor:
+            gap, expected = found.to(expected.device).float() - expected, expected.float()
+            return torch.stack([(gap * gap).sum(), (gap * expected).sum(), expected.square().sum()])
+
+        return _Gaps(*torch.stack([sums(*pair) for pair in pairs]).double().cpu().T)
+
+    @property
+    def whole(self) -> float:
+        return self._share(self.squared.sum()) ** 0.5
+
+    @property
+    def by_tensor(self) -> Tensor:
+        smallest = SMALLEST_SHARE**2 * self.sizes[self.sizes > 0].median()
+        return (self.squared / self.sizes.clamp(min=smallest)).sqrt()
+
+    @property
+    def scale(self) -> float:
+        """The factor, less 1, that best fits found to expected. Rounding averages out of it."""
+        return self._share(self.along.sum())
+
+    @property
+    def typical_scale(self) -> float:
+        """The root mean square of the tensors' own, which cannot cancel by chance."""
+        return self._share((self.along.square() / self.sizes).nansum()) ** 0.5
+
+    def _share(self, amount: Tensor) -> float:
+        return float((amount / self.sizes.sum()).item()) if amount else 0.0
+
+
+def check_step(
+    outputs: Outputs, policies: Policies, step: Step, vocab_size: int, floor: float
+) -> dict[str, Deviation]:
+    if not isinstance(outputs.stepped, Stepped):
+        return _defect("completions", f"come in a {type(outputs.stepped).__name__}, not a Stepped")
+    if defect := _find_completion_defect(outputs.stepped.completions, step, vocab_size):
+        return _defect("completions", defect)
+    found = _check_update(outputs, policies, step, floor)
+    if any(deviation.error is None for deviation in found.values()):
+        return found
+    return _check_gradient_and_sampling(outputs, policies, step, floor) | found
+
+
+def _find_completion_defect(completions: list[list[int]], step: Step, vocab: int) -> str | None:
+    if len(completions) != step.rows:
+        return f"are {len(completions)}, not {step.rows}"
+    for row, (tokens, length) in enumerate(zip(completions, step.lengths, strict=True)):
+        if len(tokens) != length:
+            return f"have {len(tokens)} tokens in row {row}, not {length}"
+        if not all(isinstance(token, int) and 0 <= token < vocab for token in tokens):
+            return f"have an id outside the vocabulary in row {row}"
+    return None
+
+
+def _check_update(
+    outputs: Outputs, policies: Policies, step: Step, floor: float
+) -> dict[str, Deviation]:
+    """From the trainer's own gradient, since Adam's first step magnifies any error near zero."""
+    starts = dict(policies.at_start(outputs.batch.draw).named_parameters())
+    weights, gradients = outputs.weights, outputs.stepped.gradients
+    for name, start in starts.items():
+        if defect := find_defect(weights.get(name), start.shape):
+            return _defect("update", f"of {name} {defect}")
+        if not start.requires_grad:
+            if not torch.equal(weights[name], start):
+                return _defect("update", f"changes {name}, which is frozen")
+        elif defect := find_defect(gradients.get(name), start.shape):
+            return _defect("gradient", f"of {name} {defect}")
+
+    def changes(name: str, dtype: torch.dtype) -> Tensor:
+        after = updated(starts[name], gradients[name], step.optimizer, dtype)
+        return after.to(weights[name].dtype).float() - starts[name].detach()
+
+    names = [name for name, start in starts.items() if start.requires_grad]
+    own = _Gaps.of((weights[n].float() - starts[n].detach(), changes(n, torch.float32)) for n in names)
+    plain = _Gaps.of((changes(n, weights[n].dtype), changes(n, torch.float32)) for n in names)
+    return {"update": judged(own.whole, error_bound(plain.whole, floor))}
+
+
+def _check_gradient_and_sampling(
+    outputs: Outputs, policies: Policies, step: Step, floor: float
+) -> dict[str, Deviation]:
+    (completions, gradients), batch, size = outputs.stepped, outputs.batch, step.group_size
+    rows = range(batch.groups.start * size, batch.groups.stop * size)
+    request = Request(step.rows, step.prompt_len, False, step.new_tokens, temperature=1.0)
+    draws: dict[int, Draws] = {}
+
+    def see_logits(row: int, logits: Tensor) -> None:
+        tokens = torch.tensor(completions[row], device=logits.device)
+        draws[row] = judge_draws(logits, tokens, request, slack=0.0)
+
+    plain_step = PlainStep(policies, step, batch, completions)
+    first = rows[: size * math.ceil(BOUND_ROWS / size)]
+    exact = plain_step.gradients(first, torch.float32, see_logits=see_logits)
+    is_exact = policies.dtype == torch.float32
+    plain = _gaps(exact if is_exact else plain_step.gradients(first, policies.dtype), exact)
+    if others := rows[len(first) :]:
+        exact = plain_step.gradients(others, torch.float32, exact, see_logits)
+    found = _judge_gradient(_gaps(gradients, exact), plain, list(exact), floor)
+    return _judge_sampling(draws, completions) | found
+
+
+def _gaps(found: Mapping[str, Tensor], expected: Gradients) -> _Gaps:
+    return _Gaps.of((found[name], tensor) for name, tensor in expected.items())
+
+
+def _judge_gradient(
+    own: _Gaps, plain: _Gaps, names: list[str], floor: float
+) -> dict[str, Deviation]:
+    worst = judged(own.by_tensor.max().item(), error_bound(plain.by_tensor.max().item(), floor))
+    scale = judged(abs(own.scale), error_bound(plain.typical_scale, floor))
+    if not (worst.passes or worst.defect):
+        worst.defect = f"is worst in {names[int(own.by_tensor.argmax())]}"
+    if not (scale.passes or scale.defect):
+        scale.defect = f"is {1 + own.scale:.4g} times the reference's"
+    whole = judged(own.whole, error_bound(plain.whole, floor))
+    return {"gradient": whole, "gradient_scale": scale, "gradient_tensor": worst}
+
+
+def _judge_sampling(
+    draws: dict[int, Draws], completions: list[list[int]]
+) -> dict[str, Deviation]:
+    """Of each row alone, and of all together."""
+    found = [rank_deviation(rows) for rows in (*([row] for row in draws.values()), [*draws.values()])]
+    copies = Counter(map(tuple, completions))
+    for row, drawn in draws.items():
+        if not could_repeat(drawn, copies[tuple(completions[row])], len(completions)):
+            found.append(Deviation(None, 0.0, "gives rows the same unlikely tokens"))
+    return worst_of([{"sampling": deviation} for deviation in found if deviation])
+
+
+def _defect(name: str, text: str) -> dict[str, Deviation]:
+    return {name: Deviation(None, 0.0, text)}

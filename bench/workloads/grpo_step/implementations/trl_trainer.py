@@ -1,0 +1,178 @@
+"""TRL's GRPOTrainer, or a subclass of it, in its own training loop."""
+
+from contextlib import AbstractContextManager, nullcontext
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from datasets import Dataset
+from hydra.utils import get_class
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+
+from bench.workloads.decoding.implementations.vllm_engine import contained
+from bench.workloads.grpo_step.implementations import private
+from bench.workloads.grpo_step.implementations.timeline import OTHER, Timeline
+from bench.workloads.grpo_step.interface import LEARNING_RATE, Step, Stepped
+from bench.workloads.grpo_step.policy import lora_config, trained_weights
+
+with contained():  # TRL imports vLLM wherever that is installed.
+    from trl import GRPOConfig
+
+OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
+# Clipping does its work, but never binds: a clipped gradient would hide a wrong normaliser.
+MAX_GRAD_NORM = 1e30
+
+
+class Trl:
+    """`trainer` names the class. Further keywords go to `GRPOConfig`."""
+
+    def __init__(self, trainer: str = "trl.GRPOTrainer", **options: Any) -> None:
+        self._class_name, self._options = trainer, options
+
+    def setup(self, model: Any, step: Step) -> None:
+        self.step, self.timeline, self._feed = step, Timeline(), _Feed(step.num_prompts)
+        self._folder = TemporaryDirectory(prefix="rlsweep-")
+        model.generation_config.eos_token_id = None
+        with (
+            contained(),
+            patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True),
+            private.copying_for_reference(model),
+            self.building(model),
+        ):
+            self.trainer = get_class(self._class_name)(
+                model,
+                reward_funcs=self._feed.reward,
+                args=GRPOConfig(self._folder.name, **self.settings(model) | self._options),
+                train_dataset=self._feed.dataset,
+                processing_class=_tokenizer(model.config.get_text_config().vocab_size),
+                peft_config=lora_config(step.lora_rank),
+            )
+            self.model = self.trainer.model
+            self._recorder = _Recorder(self.model, self.timeline)
+            self.trainer.add_callback(self._recorder)
+            self.trainer.remove_callback(PrinterCallback)
+            self._run_step = private.start_training(self.trainer)
+        self.timeline.mark(self.trainer, private.GENERATE, "generate", after="score")
+        self.timeline.mark(self.trainer, private.GENERATE_AND_SCORE, None, after="train")
+        self.adapt()
+        self._allocate_optimizer_state()
+
+    def settings(self, model: Any) -> dict[str, Any]:
+        """What makes this step. The rest are TRL's defaults."""
+        step = self.step
+        return {
+            "num_generations": step.group_size,
+            "max_completion_length": step.new_tokens,
+            "per_device_train_batch_size": step.micro_batch,
+            "gradient_accumulation_steps": step.rows // step.micro_batch,
+            "gradient_checkpointing": step.checkpointing,
+            "beta": step.beta,
+            "loss_type": "dapo",
+            "scale_rewards": "none",
+            "router_aux_loss_coef": 0.0,
+            "optim": OPTIMIZERS[step.optimizer],
+            "learning_rate": LEARNING_RATE,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": MAX_GRAD_NORM,
+            "bf16": model.dtype == torch.bfloat16,
+            "use_cpu": model.device.type == "cpu",
+            "seed": step.seed,
+            "shuffle_dataset": False,
+            "max_steps": 2**31,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+        }
+
+    def building(self, model: Any) -> AbstractContextManager[object]:
+        """Surrounds the making of the trainer."""
+        return nullcontext()
+
+    def adapt(self) -> None:
+        """Makes rows end at their lengths. `generate` keeps them all until the longest ends."""
+        draw, lengths = getattr(self.trainer, private.DRAW_COMPLETIONS), self.step.lengths
+
+        def draw_and_cut(*arguments: Any, **options: Any) -> tuple[Any, ...]:
+            rows, *others = draw(*arguments, **options)
+            return [row[:length] for row, length in zip(rows, lengths, strict=True)], *others
+
+        self.trainer.generation_config.max_new_tokens = max(lengths)
+        setattr(self.trainer, private.DRAW_COMPLETIONS, draw_and_cut)
+
+    def reset(self) -> None:
+        """Makes the optimizer new, but keeps its memory, as a run in progress does."""
+        for state in self.trainer.optimizer.state.values():
+            for name, value in state.items():
+                state[name] = value.zero_() if isinstance(value, torch.Tensor) else value and 0
+
+    def __call__(self, prompts: list[list[int]], rewards: list[float]) -> Stepped:
+        self.timeline.switch(OTHER)
+        self._feed.load(prompts, rewards)
+        self._run_step()
+        self.timeline.switch(None)
+        return Stepped(self._feed.completions, self._recorder.take_gradients())
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _allocate_optimizer_state(self) -> None:
+        """Otherwise a first step would need less memory than any other."""
+        for weight in trained_weights(self.model).values():
+            weight.grad = torch.zeros_like(weight)
+        self.trainer.optimizer.optimizer.step()
+        self.model.zero_grad()
+
+
+class _Feed:
+    """A data set of one step, and a reward function that notes the completions."""
+
+    def __init__(self, num_prompts: int) -> None:
+        self._texts = texts = [_word(0)] * num_prompts
+        self.dataset = Dataset.from_dict({"group": range(num_prompts)})
+        self.dataset.set_transform(lambda rows: {"prompt": [texts[n] for n in rows["group"]]})
+        self.completions: list[list[int]] = []
+
+    def load(self, prompts: list[list[int]], rewards: list[float]) -> None:
+        self._texts[:] = [" ".join(map(_word, prompt)) for prompt in prompts]
+        self._rewards, self.completions = rewards, []
+
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self.completions = completion_ids
+        return self._rewards
+
+
+class _Recorder(TrainerCallback):
+    """Marks the optimizer's phase, and keeps the gradients that the trainer drops after it."""
+
+    def __init__(self, model: Any, timeline: Timeline) -> None:
+        self._weights, self._timeline = trained_weights(model), timeline
+        self._gradients: dict[str, Any] = {}
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._timeline.switch("optimizer")
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._timeline.switch(OTHER)
+        self._gradients = {name: weight.grad for name, weight in self._weights.items()}
+
+    def take_gradients(self) -> dict[str, Any]:
+        gradients, self._gradients = self._gradients, {}
+        return gradients
+
+
+def _word(token: int) -> str:
+    return f"<{token}>"
+
+
+def _tokenizer(vocab_size: int) -> Any:
+    """Has a word for each id. Its EOS is beyond the model's ids, so that no row draws it."""
+    words = Tokenizer(WordLevel({_word(token): token for token in range(vocab_size + 1)}, _word(0)))
+    words.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token=_word(0), eos_token=_word(vocab_size)
+    )
