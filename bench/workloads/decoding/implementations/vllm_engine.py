@@ -62,11 +62,11 @@ class Vllm:
             "gpu_memory_utilization": 0.01,  # with a pool's size, the share that must be free
             "seed": request.seed,
         }
-        with _contained():
+        with contained():
             self._vllm = import_module("vllm")
             if type(model).__name__ not in self._vllm.ModelRegistry.get_supported_archs():
                 raise Unavailable(f"vLLM has no model of its own for {model.config.model_type}")
-            self._llm = self._vllm.LLM(str(_config_folder(model)), **settings | self._options)
+            self._llm = self._vllm.LLM(str(config_folder(model)), **settings | self._options)
             weights = iter(model.state_dict().items())
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
 
@@ -97,7 +97,7 @@ class Vllm:
             self._llm = None
 
 
-def _config_folder(model: Any) -> Path:
+def config_folder(model: Any) -> Path:
     """Named by its contents, since the path is part of the key of vLLM's compilation cache."""
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -120,7 +120,7 @@ def _logprobs_mode(request: Request) -> str:
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def contained() -> Iterator[None]:
     """vLLM's import turns cuDNN's attention off, and its start sets environment variables."""
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     try:
