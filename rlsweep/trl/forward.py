@@ -1,0 +1,105 @@
+"""Teaches a transformers model to score a pack, with its own layers and our head."""
+
+from contextlib import nullcontext
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from rlsweep.kernels.errors import UnsupportedModel
+from rlsweep.kernels.grpo.logprobs import fused_logprobs
+from rlsweep.kernels.grpo.model_head import read_head
+from rlsweep.trl import attention, private
+from rlsweep.trl.packs import Pack
+
+# In these, tokens meet only in causal attention, and positions count only through RoPE.
+FAMILIES = (
+    "cohere", "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "phi",
+    "phi3", "qwen2", "qwen3", "smollm3",
+)  # fmt: skip
+REQUIRED = {
+    "attention_dropout": 0.0,
+    "attn_logit_softcapping": None,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+}
+# Their frequencies depend on the longest position, which padding changes.
+VARYING_ROPES = ("dynamic", "longrope")
+ATTENTION = "rlsweep_pack"
+
+AttentionInterface.register(ATTENTION, attention.attend)
+
+
+def require_packable(model: Any) -> None:
+    """Raises UnsupportedModel unless a pack gives the log-probs that padded rows would."""
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
+            raise UnsupportedModel("of PEFT's methods, only LoRA on all tokens is packed")
+    config = model.config
+    if config.model_type not in FAMILIES:
+        raise UnsupportedModel(f"{config.model_type} is not among the models that are packed")
+    for key, required in REQUIRED.items():
+        if bool(value := getattr(config, key, required)) != bool(required):
+            raise UnsupportedModel(f"attention with {key}={value} is not packed")
+    ropes = config.rope_parameters
+    for rope in [ropes, *(part for part in ropes.values() if isinstance(part, dict))]:
+        if rope.get("rope_type") in VARYING_ROPES:
+            raise UnsupportedModel(f"{rope['rope_type']} RoPE depends on the padded length")
+    if len({tensor.device for tensor in model.parameters()}) > 1:
+        raise UnsupportedModel("the weights are on several devices")
+    read_head(model)
+    for layer in model.get_decoder().layers:
+        if getattr(layer.forward, "__func__", None) not in (type(layer).forward, _layer_forward):
+            raise UnsupportedModel("something else has replaced the layers' forward method")
+
+
+def accept_packs(model: Any, *, fp32_head: bool, may_compile: bool) -> None:
+    """Makes `model(pack=..., temperature=..., entropy=...)` return log-probs and entropies.
+
+    Callers go through the model and its layers as usual, so the hooks of DDP, FSDP2 and gradient
+    checkpointing all run. A call without a pack is not affected.
+    """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    head, usual = read_head(model), model.forward
+
+    @wraps(usual.__func__)  # `generate` reads the signature, and Accelerate unwraps its autocast
+    def forward(self: Any, *args: Any, pack: Pack | None = None, **kwargs: Any) -> Any:
+        if pack is None:
+            return usual(*args, **kwargs)
+        with private.attention_set_to(self.config, ATTENTION):  # so that no mask is built
+            hidden = self.base_model(
+                input_ids=pack.tokens, position_ids=pack.positions, use_cache=False, pack=pack,
+                may_compile=may_compile,
+            ).last_hidden_state[0, : len(pack.targets)]  # fmt: skip
+        with torch.autocast(hidden.device.type, enabled=False) if fp32_head else nullcontext():
+            logps, entropies = fused_logprobs(
+                hidden.float() if fp32_head else hidden, head.weight, pack.targets,
+                temperature=kwargs["temperature"], entropy=kwargs["entropy"], **head.keywords(),
+            )  # fmt: skip
+        return pack.spread(logps), None if entropies is None else pack.spread(entropies)
+
+    model.forward = MethodType(forward, model)
+    for layer in model.base_model.layers:
+        layer.forward = MethodType(_layer_forward, layer)
+
+
+def _layer_forward(
+    layer: Any, hidden: Tensor, *args: Any, may_compile: bool = False, **kwargs: Any
+) -> Any:
+    forward, pack = type(layer).forward, kwargs.get("pack")
+    if pack is None:
+        return forward(layer, hidden, *args, **kwargs)
+    dtype = attention.compute_dtype(hidden)
+    use_flash = attention.has_flash(hidden.device, dtype, layer.self_attn.head_dim)
+    if use_flash and may_compile:
+        forward = private.compiled(forward)
+        private.mark_varying(pack.keys, 0)
+        rope = kwargs["position_embeddings"]
+        for tensor in (hidden, *rope, pack.positions, pack.starts, pack.host_starts):
+            private.mark_varying(tensor, 1)
+    # Each layer sets it, since gradient checkpointing runs layers again in the backward pass.
+    with private.attention_set_to(layer.self_attn.config, ATTENTION):
+        return forward(layer, hidden, *args, use_flash=use_flash, **kwargs)

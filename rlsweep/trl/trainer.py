@@ -1,0 +1,237 @@
+"""`GRPOTrainer`: which parts of a step are ours, and how each of them runs."""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+from trl.extras.profiling import profiling_context
+
+from rlsweep.kernels.decode.decoder import GraphDecoder
+from rlsweep.kernels.decode.models import read_weights
+from rlsweep.kernels.errors import UnsupportedModel
+from rlsweep.trl import generation, regrouping
+from rlsweep.trl.forward import accept_packs, require_packable
+from rlsweep.trl.packs import Pack, Row, divide_packs, plan_packs, read_rows
+from rlsweep.trl.trl_private import TESTED_RELEASES, Batch, HookedTrainer, Scores
+
+logger = logging.getLogger("rlsweep.trl")
+
+MIXED_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class GRPOTrainer(HookedTrainer):
+    """Takes the arguments of TRL's `GRPOTrainer`, and trains the same model faster.
+
+    Attributes:
+        decoder: the `GraphDecoder`, or None where generation is TRL's own.
+        fallbacks: for each of "generation", "scoring" and "batching" that is TRL's own, why.
+    """
+
+    @wraps(trl.GRPOTrainer.__init__, assigned=())  # for its signature
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if ".".join(trl.__version__.split(".")[:2]) not in TESTED_RELEASES:
+            warnings.warn(
+                f"rlsweep.trl is tested with TRL {', '.join(TESTED_RELEASES)}, not "
+                f"{trl.__version__}. It overrides private methods, which may have changed.",
+                stacklevel=2,
+            )
+        super().__init__(*args, **kwargs)
+        self.decoder: GraphDecoder | None = None
+        self.fallbacks: dict[str, str] = {}
+        self._waiting: list[Batch] = []  # the micro-batches of this optimizer step, not yet run
+        self._may_wait = False
+        self._set_up("generation", self._set_up_generation)
+        self._set_up("scoring", self._set_up_scoring)
+        self._set_up("batching", self._check_regrouping)
+        if self.fallbacks and self.accelerator.is_main_process:
+            parts = "; ".join(f"{part} ({why})" for part, why in self.fallbacks.items())
+            logger.warning("rlsweep leaves these parts to TRL: %s.", parts)
+
+    def _set_up(self, part: str, set_up: Callable[[], None]) -> None:
+        try:
+            set_up()
+        except UnsupportedModel as error:
+            self.fallbacks[part] = str(error)
+
+    def _set_up_generation(self) -> None:
+        _refuse(
+            (self.rollout_func is not None, "rollout_func is given"),
+            (self.use_vllm, "use_vllm is set"),
+            (self.use_transformers_continuous_batching, "continuous batching is set"),
+            (self._is_multimodal, "the model is multimodal"),
+            (self.is_fsdp_enabled or self._is_sharded_otherwise(), "the weights are sharded"),
+        )
+        self._generation_options()
+        # Accelerate's autocast covers only the model's forward pass, which the decoder skips.
+        mixed_precision = self.accelerator.native_amp and self.accelerator.mixed_precision
+        self.decoder = GraphDecoder(self.model, dtype=MIXED_PRECISIONS.get(mixed_precision))
+        self._max_positions = read_weights(self.model).max_positions
+
+    def _set_up_scoring(self) -> None:
+        has_sampling_mask = self.use_vllm and self.vllm_generation.return_sampling_mask
+        _refuse(
+            (self._is_multimodal, "the model is multimodal"),
+            (self._is_sharded_otherwise(), "of the ways to shard weights, only FSDP2 is packed"),
+            (has_sampling_mask, "log-probs are normalised over vLLM's candidates"),
+            (self.args.torch_compile, "torch_compile compiles the whole model"),
+        )
+        models = [model for model in (self.model, self.ref_model) if model is not None]
+        for model in models:
+            require_packable(model)
+        # These bring kernels of their own.
+        may_compile = not self.args.use_liger_kernel and not getattr(
+            self.model, "is_quantized", False
+        )
+        for model in models:
+            accept_packs(model, fp32_head=self.args.cast_lm_head_to_fp32, may_compile=may_compile)
+
+    def _check_regrouping(self) -> None:
+        why = regrouping.why_rows_must_stay(self.args)
+        overridden = self._overridden_loss_methods(GRPOTrainer)
+        _refuse(
+            ("scoring" in self.fallbacks, "it needs our scoring"),
+            (why is not None, str(why)),
+            (self.is_deepspeed_enabled, "DeepSpeed counts the backward passes"),
+            (bool(overridden), f"{type(self).__name__} overrides {', '.join(overridden)}"),
+        )
+
+    def _is_sharded_otherwise(self) -> bool:
+        """By FSDP1, ZeRO stage 3 or tensor parallelism."""
+        state, parallelism = self.accelerator.state, self.accelerator.parallelism_config
+        return bool(
+            (self.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2)
+            or (self.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3)
+            or (parallelism and parallelism.tp_enabled)
+        )
+
+    def _generation_options(self) -> dict[str, Any]:
+        configs = self.generation_config, self.model.generation_config
+        return generation.read_options(*configs, self.eos_token_ids)
+
+    def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
+        if self.decoder is None:
+            return None
+        options = self._generation_options()
+        longest = max(map(len, prompts)) + options["max_new_tokens"]
+        if self._max_positions and longest > self._max_positions:
+            warnings.warn(
+                "rlsweep leaves a batch's generation to TRL: a prompt and max_completion_length "
+                f"together pass the model's {self._max_positions} positions.",
+                stacklevel=1,
+            )
+            return None
+        with profiling_context(self, "GraphDecoder.generate"):
+            return generation.complete(self.decoder, prompts, options, self.accelerator.device)
+
+    def _after_generation(self) -> None:
+        if self.decoder is not None:
+            self.decoder.release()
+
+    def _score(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, completion_width: int,
+        batch_size: int, entropy: bool,
+    ) -> Scores | None:  # fmt: skip
+        if "scoring" in self.fallbacks:
+            return None
+        rows = read_rows(input_ids, attention_mask, completion_width)
+        packs = self._make_packs(rows, completion_width, batch_size * input_ids.shape[1])
+        return _in_order([self._run(model, pack, entropy) for _, pack in packs], packs)
+
+    def _make_packs(
+        self, rows: Sequence[Row], completion_width: int, max_tokens: int
+    ) -> list[tuple[Tensor, Pack]]:
+        """Each pack with the indices of its rows. Every rank makes as many, to run in step."""
+        device, plan = self.accelerator.device, plan_packs(rows, max_tokens)
+        most = int(self.accelerator.gather(torch.tensor([len(plan)], device=device)).max())
+        return [
+            (
+                torch.tensor(members, device=device),
+                Pack([rows[i] for i in members], completion_width, device),
+            )
+            for members in divide_packs(plan, most)
+        ]
+
+    def _run(self, model: Any, pack: Pack, entropy: bool) -> Scores:
+        with self.accelerator.autocast():
+            return Scores(*model(pack=pack, temperature=self.temperature, entropy=entropy))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._waiting = []  # an interrupted run may have left some
+        return super().train(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._may_wait = "batching" not in self.fallbacks
+        try:
+            return super().training_step(*args, **kwargs)
+        finally:
+            self._may_wait = False
+
+    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        """In a training step, micro-batches wait for the last one, and all then run as packs."""
+        if not self._may_wait:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        self._waiting.append(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        generations, self._waiting = regrouping.by_generation(self._waiting), []
+        with profiling_context(self, "compute_loss"):
+            losses = [
+                self._train_on(model, batches, batches is generations[-1])
+                for batches in generations
+            ]
+        return sum(losses)
+
+    def _train_on(self, model: Any, batches: list[Batch], is_last: bool) -> Tensor:
+        """Returns the sum of TRL's losses. The step's last backward pass is left to the caller."""
+        whole, micro_batch_rows = regrouping.join(batches), len(batches[0]["advantages"])
+        ids, mask = (
+            torch.cat([whole[f"prompt_{key}"], whole[f"completion_{key}"]], 1)
+            for key in ("ids", "mask")
+        )
+        width = whole["completion_ids"].shape[1]
+        # No pack has more tokens than the largest of TRL's padded micro-batches.
+        packs = self._make_packs(
+            read_rows(ids, mask, width), width, micro_batch_rows * ids.shape[1]
+        )
+        # FSDP users set this to keep their gradients sharded.
+        always_syncs = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        known, unfinished = [], torch.zeros((), device=ids.device)
+        for rows, pack in packs:
+            ends_step = is_last and pack is packs[-1][1]
+            with nullcontext() if ends_step or always_syncs else self.accelerator.no_sync(model):
+                scores = self._run(model, pack, entropy=True)
+                loss = self._loss_of(scores, regrouping.select(whole, rows), logs_metrics=False)
+                loss = loss * regrouping.loss_weight(self.loss_type, len(rows), micro_batch_rows)
+                if ends_step:
+                    unfinished = loss - loss.detach()
+                else:
+                    self.accelerator.backward(loss)
+            known.append(Scores(*(part.detach() for part in scores)))
+
+        # The logged metrics are means over TRL's own micro-batches, so those are evaluated too.
+        parts = (part.split(micro_batch_rows) for part in _in_order(known, packs))
+        for batch, *scores in zip(batches, *parts, strict=True):
+            width = batch["completion_ids"].shape[1]
+            own = Scores(*(part[:, :width] for part in scores))
+            unfinished = unfinished + self._loss_of(own, batch, logs_metrics=True)
+        return unfinished
+
+
+def _in_order(scores: Sequence[Scores], packs: Sequence[tuple[Tensor, Pack]]) -> Scores:
+    places = torch.cat([rows for rows, _ in packs]).argsort()
+    logps, entropies = zip(*scores, strict=True)
+    return Scores(
+        torch.cat(logps)[places], None if entropies[0] is None else torch.cat(entropies)[places]
+    )
+
+
+def _refuse(*cases: tuple[bool, str]) -> None:
+    for holds, why in cases:
+        if holds:
+            raise UnsupportedModel(why)

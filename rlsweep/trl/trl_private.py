@@ -1,0 +1,80 @@
+"""Where the trainer meets the private methods and attributes of TRL's."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import trl
+from torch import Tensor
+
+TESTED_RELEASES = ("1.20",)
+# A subclass that overrides one of these may compute a loss that depends on how rows are batched.
+LOSS_METHODS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
+
+Batch = dict[str, Any]
+
+
+class Scores(NamedTuple):
+    """Each is `[rows, completion_width]`, with 0 for padding."""
+
+    logps: Tensor
+    entropies: Tensor | None
+
+
+class HookedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """TRL's trainer, with hooks. Where one returns None, TRL's own code runs."""
+
+    def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
+        raise NotImplementedError
+
+    def _after_generation(self) -> None:
+        raise NotImplementedError
+
+    def _score(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, completion_width: int,
+        batch_size: int, entropy: bool,
+    ) -> Scores | None:  # fmt: skip
+        raise NotImplementedError
+
+    def _loss_of(self, scores: Scores, batch: Batch, *, logs_metrics: bool) -> Tensor:
+        """TRL's loss of a batch whose log-probs are known."""
+        metrics: dict[str, Any] = self._metrics
+        if not logs_metrics:
+            self._metrics = {mode: defaultdict(list) for mode in metrics}
+        try:
+            loss: Tensor = self._compute_loss(scores, batch)
+        finally:
+            self._metrics = metrics
+        return loss
+
+    def _overridden_loss_methods(self, base: type) -> list[str]:
+        return [
+            name for name in LOSS_METHODS if getattr(type(self), name) is not getattr(base, name)
+        ]
+
+    @property
+    def _is_multimodal(self) -> bool:
+        return bool(self._is_vlm)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        try:
+            return super()._generate(prompts)
+        finally:
+            self._after_generation()
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        if (completions := self._complete(prompt_ids)) is None:
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        # As with transformers' generation, the sampler's log-probs play no part in the loss.
+        return completions, None, None
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int,
+        batch_size: int | None = None, compute_entropy: bool = False, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        if isinstance(model, Scores):
+            return *model, None
+        batch = (model, input_ids, attention_mask, logits_to_keep, batch_size or len(input_ids))
+        is_plain = all(value is None or value is False for value in (*args, *kwargs.values()))
+        if is_plain and (scores := self._score(*batch, compute_entropy)):
+            return *scores, None
+        return super()._get_per_token_logps_and_entropies(*batch, compute_entropy, *args, **kwargs)
