@@ -56,8 +56,8 @@ def require_packable(model: Any) -> None:
             raise UnsupportedModel("something else has replaced the layers' forward method")
 
 
-def accept_packs(model: Any, *, fp32_head: bool, may_compile: bool) -> None:
-    """Makes `model(pack=..., temperature=..., entropy=...)` return log-probs and entropies.
+def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile: bool) -> None:
+    """Makes `model(pack=..., entropy=...)` return log-probs and entropies.
 
     Callers go through the model and its layers as usual, so the hooks of DDP, FSDP2 and gradient
     checkpointing all run. A call without a pack is not affected.
@@ -77,7 +77,7 @@ def accept_packs(model: Any, *, fp32_head: bool, may_compile: bool) -> None:
         with torch.autocast(hidden.device.type, enabled=False) if fp32_head else nullcontext():
             logps, entropies = fused_logprobs(
                 hidden.float() if fp32_head else hidden, head.weight, pack.targets,
-                temperature=kwargs["temperature"], entropy=kwargs["entropy"], **head.keywords(),
+                temperature=temperature, entropy=kwargs["entropy"], **head.keywords(),
             )  # fmt: skip
         return pack.spread(logps), None if entropies is None else pack.spread(entropies)
 
@@ -96,6 +96,8 @@ def _layer_forward(
     use_flash = attention.has_flash(hidden.device, dtype, layer.self_attn.head_dim)
     if use_flash and may_compile:
         forward = private.compiled(forward)
+        # Checkpointing makes the embeddings require gradients, which would cost a compilation.
+        hidden = hidden if torch.is_grad_enabled() else hidden.detach()
         private.mark_varying(pack.keys, 0)
         rope = kwargs["position_embeddings"]
         for tensor in (hidden, *rope, pack.positions, pack.starts, pack.host_starts):

@@ -1,13 +1,15 @@
-"""Moves rows between the micro-batches of one optimizer step, where no gradient changes."""
+"""Trains on the micro-batches of an optimizer step as packs of whole groups."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlsweep.trl.trl_private import Batch
+from rlsweep.trl.scoring import PackedRows, Scores
+from rlsweep.trl.trl_private import Batch, HookedTrainer
 
 # Each of these losses is a sum of one term for each row, over a divisor that no row affects.
 MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")  # the number of rows in the micro-batch
@@ -27,20 +29,52 @@ def why_rows_must_stay(args: Any) -> str | None:
     return None
 
 
-def loss_weight(loss_type: str, rows: int, micro_batch_rows: int) -> float:
-    """Turns TRL's loss of `rows` rows into what they would add to their own micro-batches."""
-    return rows / micro_batch_rows if loss_type in MEANS_OVER_ROWS else 1.0
-
-
-def by_generation(batches: Sequence[Batch]) -> list[list[Batch]]:
-    """The micro-batches of one generation share the very tensor that counts its tokens."""
+def train_on(trainer: HookedTrainer, model: Any, batches: Sequence[Batch]) -> Tensor:
+    """Accumulates the micro-batches' gradients, logs their metrics, and sums their losses."""
     generations: dict[int, list[Batch]] = {}
-    for batch in batches:
+    for batch in batches:  # those of one generation share the very tensor that counts its tokens
         generations.setdefault(id(batch["num_items_in_batch"]), []).append(batch)
-    return list(generations.values())
+    *earlier, last = generations.values()
+    losses = [_train_on_generation(trainer, model, own, own is last) for own in (*earlier, last)]
+    return torch.stack(losses).sum().to(trainer.accelerator.device)
 
 
-def join(batches: Sequence[Batch]) -> Batch:
+def _train_on_generation(
+    trainer: HookedTrainer, model: Any, batches: Sequence[Batch], ends_step: bool
+) -> Tensor:
+    accelerator, whole = trainer.accelerator, _join(batches)
+    micro_batch_rows, width = len(batches[0]["advantages"]), whole["completion_ids"].shape[1]
+    ids = torch.cat([whole["prompt_ids"], whole["completion_ids"]], 1)
+    mask = torch.cat([whole["prompt_mask"], whole["completion_mask"]], 1)
+    packed = PackedRows(accelerator, ids, mask, width, micro_batch_rows)
+    # A single process needs no collectives, so its host can compute the metrics during backward.
+    metrics_device = "cpu" if accelerator.num_processes == 1 else accelerator.device
+    batches = [{key: batch[key].to(metrics_device) for key in whole} for batch in batches]
+    # Users of FSDP set this to keep their gradients sharded.
+    always_syncs = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+
+    known = []
+    for pack in packed.packs:
+        rows = torch.tensor(pack, device=accelerator.device)
+        batch = {key: value[rows] if value.ndim else value for key, value in whole.items()}
+        syncs = always_syncs or (ends_step and pack is packed.packs[-1])
+        with nullcontext() if syncs else accelerator.no_sync(model):
+            scores = packed.score(model, pack, entropy=True)
+            loss = trainer.loss_of(scores, batch, logs_metrics=False)
+            known.append(Scores(*torch.stack([*scores]).detach().to(metrics_device)))
+            is_mean = trainer.loss_type in MEANS_OVER_ROWS
+            accelerator.backward(loss * len(pack) / micro_batch_rows if is_mean else loss)
+
+    # TRL's metrics are means over its own micro-batches, so it evaluates each of those too.
+    losses = []
+    parts = torch.stack([*packed.in_order(known)]).split(micro_batch_rows, 1)
+    for batch, part in zip(batches, parts, strict=True):
+        scores = Scores(*part[:, :, : batch["completion_ids"].shape[1]])
+        losses.append(trainer.loss_of(scores, batch, logs_metrics=True))
+    return torch.stack(losses).sum()
+
+
+def _join(batches: Sequence[Batch]) -> Batch:
     """One batch of all rows. TRL has trimmed each one's completions to a width of its own."""
 
     def joined(parts: list[Tensor]) -> Tensor:
@@ -51,7 +85,3 @@ def join(batches: Sequence[Batch]) -> Batch:
 
     keys = [key for key, value in batches[0].items() if isinstance(value, Tensor)]
     return {key: joined([batch[key] for batch in batches]) for key in keys}
-
-
-def select(batch: Batch, rows: Tensor) -> Batch:
-    return {key: value[rows] if value.ndim else value for key, value in batch.items()}

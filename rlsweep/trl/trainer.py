@@ -2,13 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
 import trl
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from trl.extras.profiling import profiling_context
 
@@ -17,8 +17,8 @@ from rlsweep.kernels.decode.models import read_weights
 from rlsweep.kernels.errors import UnsupportedModel
 from rlsweep.trl import generation, regrouping
 from rlsweep.trl.forward import accept_packs, require_packable
-from rlsweep.trl.packs import Pack, Row, divide_packs, plan_packs, read_rows
-from rlsweep.trl.trl_private import TESTED_RELEASES, Batch, HookedTrainer, Scores
+from rlsweep.trl.scoring import PackedRows, Scores
+from rlsweep.trl.trl_private import TESTED_RELEASES, Batch, HookedTrainer
 
 logger = logging.getLogger("rlsweep.trl")
 
@@ -45,7 +45,6 @@ class GRPOTrainer(HookedTrainer):
         self.decoder: GraphDecoder | None = None
         self.fallbacks: dict[str, str] = {}
         self._waiting: list[Batch] = []  # the micro-batches of this optimizer step, not yet run
-        self._may_wait = False
         self._set_up("generation", self._set_up_generation)
         self._set_up("scoring", self._set_up_scoring)
         self._set_up("batching", self._check_regrouping)
@@ -89,7 +88,12 @@ class GRPOTrainer(HookedTrainer):
             self.model, "is_quantized", False
         )
         for model in models:
-            accept_packs(model, fp32_head=self.args.cast_lm_head_to_fp32, may_compile=may_compile)
+            accept_packs(
+                model,
+                self.temperature,
+                fp32_head=self.args.cast_lm_head_to_fp32,
+                may_compile=may_compile,
+            )
 
     def _check_regrouping(self) -> None:
         why = regrouping.why_rows_must_stay(self.args)
@@ -139,96 +143,32 @@ class GRPOTrainer(HookedTrainer):
     ) -> Scores | None:  # fmt: skip
         if "scoring" in self.fallbacks:
             return None
-        rows = read_rows(input_ids, attention_mask, completion_width)
-        packs = self._make_packs(rows, completion_width, batch_size * input_ids.shape[1])
-        return _in_order([self._run(model, pack, entropy) for _, pack in packs], packs)
+        packed = PackedRows(
+            self.accelerator, input_ids, attention_mask, completion_width, batch_size
+        )
+        return packed.in_order([packed.score(model, pack, entropy) for pack in packed.packs])
 
-    def _make_packs(
-        self, rows: Sequence[Row], completion_width: int, max_tokens: int
-    ) -> list[tuple[Tensor, Pack]]:
-        """Each pack with the indices of its rows. Every rank makes as many, to run in step."""
-        device, plan = self.accelerator.device, plan_packs(rows, max_tokens)
-        most = int(self.accelerator.gather(torch.tensor([len(plan)], device=device)).max())
-        return [
-            (
-                torch.tensor(members, device=device),
-                Pack([rows[i] for i in members], completion_width, device),
-            )
-            for members in divide_packs(plan, most)
-        ]
-
-    def _run(self, model: Any, pack: Pack, entropy: bool) -> Scores:
-        with self.accelerator.autocast():
-            return Scores(*model(pack=pack, temperature=self.temperature, entropy=entropy))
+    def _take_micro_step(self, model: Any, next_batch: Callable[[], Batch]) -> Tensor | None:
+        """The micro-batches of an optimizer step wait for its last one, and then run together."""
+        if "batching" in self.fallbacks:
+            return None
+        if not (self._waiting and model.training):  # this walks the whole model, so it is done once
+            model.train()
+            getattr(self.optimizer, "train", lambda: None)()
+        self._waiting.append(next_batch())
+        # A stream that runs out can leave a step with fewer micro-batches and no update.
+        is_last = len(self._waiting) == self.current_gradient_accumulation_steps
+        if not (is_last or self.accelerator.sync_gradients):
+            return torch.zeros((), device=self.accelerator.device)
+        batches, self._waiting = self._waiting, []
+        if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
+            clear_device_cache()
+        with profiling_context(self, "compute_loss"), self.compute_loss_context_manager():
+            return regrouping.train_on(self, model, batches)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = []  # an interrupted run may have left some
         return super().train(*args, **kwargs)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._may_wait = "batching" not in self.fallbacks
-        try:
-            return super().training_step(*args, **kwargs)
-        finally:
-            self._may_wait = False
-
-    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
-        """In a training step, micro-batches wait for the last one, and all then run as packs."""
-        if not self._may_wait:
-            return super().compute_loss(model, inputs, *args, **kwargs)
-        self._waiting.append(inputs)
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
-        generations, self._waiting = regrouping.by_generation(self._waiting), []
-        with profiling_context(self, "compute_loss"):
-            losses = [
-                self._train_on(model, batches, batches is generations[-1])
-                for batches in generations
-            ]
-        return sum(losses)
-
-    def _train_on(self, model: Any, batches: list[Batch], is_last: bool) -> Tensor:
-        """Returns the sum of TRL's losses. The step's last backward pass is left to the caller."""
-        whole, micro_batch_rows = regrouping.join(batches), len(batches[0]["advantages"])
-        ids, mask = (
-            torch.cat([whole[f"prompt_{key}"], whole[f"completion_{key}"]], 1)
-            for key in ("ids", "mask")
-        )
-        width = whole["completion_ids"].shape[1]
-        # No pack has more tokens than the largest of TRL's padded micro-batches.
-        packs = self._make_packs(
-            read_rows(ids, mask, width), width, micro_batch_rows * ids.shape[1]
-        )
-        # FSDP users set this to keep their gradients sharded.
-        always_syncs = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        known, unfinished = [], torch.zeros((), device=ids.device)
-        for rows, pack in packs:
-            ends_step = is_last and pack is packs[-1][1]
-            with nullcontext() if ends_step or always_syncs else self.accelerator.no_sync(model):
-                scores = self._run(model, pack, entropy=True)
-                loss = self._loss_of(scores, regrouping.select(whole, rows), logs_metrics=False)
-                loss = loss * regrouping.loss_weight(self.loss_type, len(rows), micro_batch_rows)
-                if ends_step:
-                    unfinished = loss - loss.detach()
-                else:
-                    self.accelerator.backward(loss)
-            known.append(Scores(*(part.detach() for part in scores)))
-
-        # The logged metrics are means over TRL's own micro-batches, so those are evaluated too.
-        parts = (part.split(micro_batch_rows) for part in _in_order(known, packs))
-        for batch, *scores in zip(batches, *parts, strict=True):
-            width = batch["completion_ids"].shape[1]
-            own = Scores(*(part[:, :width] for part in scores))
-            unfinished = unfinished + self._loss_of(own, batch, logs_metrics=True)
-        return unfinished
-
-
-def _in_order(scores: Sequence[Scores], packs: Sequence[tuple[Tensor, Pack]]) -> Scores:
-    places = torch.cat([rows for rows, _ in packs]).argsort()
-    logps, entropies = zip(*scores, strict=True)
-    return Scores(
-        torch.cat(logps)[places], None if entropies[0] is None else torch.cat(entropies)[places]
-    )
 
 
 def _refuse(*cases: tuple[bool, str]) -> None:

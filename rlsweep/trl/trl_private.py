@@ -1,10 +1,14 @@
 """Where the trainer meets the private methods and attributes of TRL's."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import trl
 from torch import Tensor
+from transformers import Trainer
+
+from rlsweep.trl.scoring import Scores
 
 TESTED_RELEASES = ("1.20",)
 # A subclass that overrides one of these may compute a loss that depends on how rows are batched.
@@ -13,14 +17,18 @@ LOSS_METHODS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entro
 Batch = dict[str, Any]
 
 
-class Scores(NamedTuple):
-    """Each is `[rows, completion_width]`, with 0 for padding."""
+class _BeneathTrl(Trainer):
+    """Comes after TRL's trainer in the method order, so TRL still counts and times each step."""
 
-    logps: Tensor
-    entropies: Tensor | None
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        loss = self._take_micro_step(model, lambda: self._prepare_inputs(inputs))
+        return super().training_step(model, inputs, num_items_in_batch) if loss is None else loss
+
+    def _take_micro_step(self, model: Any, next_batch: Callable[[], Batch]) -> Tensor | None:
+        raise NotImplementedError
 
 
-class HookedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
     """TRL's trainer, with hooks. Where one returns None, TRL's own code runs."""
 
     def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
@@ -35,7 +43,7 @@ class HookedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     ) -> Scores | None:  # fmt: skip
         raise NotImplementedError
 
-    def _loss_of(self, scores: Scores, batch: Batch, *, logs_metrics: bool) -> Tensor:
+    def loss_of(self, scores: Scores, batch: Batch, *, logs_metrics: bool) -> Tensor:
         """TRL's loss of a batch whose log-probs are known."""
         metrics: dict[str, Any] = self._metrics
         if not logs_metrics:
