@@ -29,7 +29,7 @@ if not HAS_GPU:  # compiling is most of what a tiny model costs
 
 # These interpret or compile kernels, run whole models, or start a browser or a simulation.
 SLOW_FILES = re.compile(
-    r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_)|test_browser|_rates\.py"
+    r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_|grpo_step)|test_browser|_rates\.py"
 )
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -30,6 +30,8 @@ SMALL_CASES = {
     "grpo_loss": "hardware=cpu seq_len=4k batch_size=1 workload.implementations.liger.compiled=no",
     "rollout": "hardware=cpu only=graph workload.new_tokens=2",
     "generation": "hardware=cpu only=graph seq_len=4 batch_size=1",
+    "grpo_step": "hardware=cpu only=rlsweep workload.num_prompts=1 workload.micro_batch=1 "
+    "batch_size=2 workload.prompt_len=2 workload.new_tokens=2",
     "tp_qknorm": "hardware=multi_cpu hardware.world_size=2 only=three_step batch_size=1",
     "sequence_packing": "hardware=cpu_mesh hardware.mesh=[1,1] only=packed batch_size=1 "
     "model.num_hidden_layers=1 workload.lengths=my_lengths.csv",

@@ -79,6 +79,7 @@ def test_the_example_of_an_own_decoder_runs(launch, tmp_path, monkeypatch):
         ("grpo_loss", "grpo_loss"),
         ("rollout", "decoding"),
         ("generation", "decoding"),
+        ("grpo_step", "grpo_step"),
         ("tp_qknorm", "tp_qknorm"),
         ("sequence_packing", "sequence_packing"),
         ("calibration", "calibration"),

@@ -102,7 +102,10 @@ class Point:
 
     def _require_searchable(self, key: str) -> None:
         values = {axis: getattr(self, axis) for axis in self.workload.axes if axis != "seed"}
-        groups = {"workload": self.workload.settings(), "model": self.workload.model_keys(self.model)}
+        groups = {
+            "workload": self.workload.settings(),
+            "model": self.workload.model_keys(self.model),
+        }
         for group, settings in groups.items():
             own = {field.name for field in fields(getattr(self, group))}
             values |= {f"{group}.{name}": value for name, value in settings.items() if name in own}

@@ -15,12 +15,12 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from bench.run.plan import plan_points
 from bench.workloads.decoding.implementations.hf import Generate
 from bench.workloads.decoding.problem import DecodingProblem
-from tests.planted import calibration, decoding, grpo_loss, sequence_packing, tp_qknorm
+from tests.planted import calibration, decoding, grpo_loss, grpo_step, sequence_packing, tp_qknorm
 from tests.planted.judging import make_problem, verdict
 
 TABLES = {
     table.__name__.rpartition(".")[2]: table
-    for table in (grpo_loss, tp_qknorm, sequence_packing, calibration)
+    for table in (grpo_loss, grpo_step, tp_qknorm, sequence_packing, calibration)
 }
 FAULTS = [(workload, name) for workload, table in TABLES.items() for name in table.FAULTS]
 SEEDS = 20

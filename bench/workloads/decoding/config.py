@@ -16,7 +16,12 @@ from bench.core.shape import Shape
 from bench.core.workload import Inputs, Problem, Work, Workload
 from bench.workloads.decoding import text
 from bench.workloads.decoding.lengths import FIXED, LONG_TAIL, from_file, long_tail, read_file
-from bench.workloads.decoding.source import require_positions, require_usable, weights_source, whole_model_keys
+from bench.workloads.decoding.source import (
+    require_positions,
+    require_usable,
+    weights_source,
+    whole_model_keys,
+)
 from bench.workloads.decoding.work import decoding_work
 from bench.workloads.sequence_packing.lengths_file import LengthsFile
 

@@ -21,6 +21,8 @@ BOUND_ROWS = 16  # Plain code's error on this many rows stands for its error on 
 # A tensor is judged as if it had at least this share of the median one's norm. Some gradients are
 # zero but for rounding, such as that of a key's bias where there is no RoPE.
 SMALLEST_SHARE = 0.1
+# Of the whole gradient's bound. Rounding moves the scale by about a twentieth of that bound.
+SCALE_SHARE = 0.25
 
 
 class Outputs(NamedTuple):
@@ -57,11 +59,6 @@ class _Gaps(NamedTuple):
     def scale(self) -> float:
         """The factor, less 1, that best fits found to expected. Rounding averages out of it."""
         return self._share(self.along.sum())
-
-    @property
-    def typical_scale(self) -> float:
-        """The root mean square of the tensors' own, which cannot cancel by chance."""
-        return self._share((self.along.square() / self.sizes).nansum()) ** 0.5
 
     def _share(self, amount: Tensor) -> float:
         return float((amount / self.sizes.sum()).item()) if amount else 0.0
@@ -111,7 +108,9 @@ def _check_update(
         return after.to(weights[name].dtype).float() - starts[name].detach()
 
     names = [name for name, start in starts.items() if start.requires_grad]
-    own = _Gaps.of((weights[n].float() - starts[n].detach(), changes(n, torch.float32)) for n in names)
+    own = _Gaps.of(
+        (weights[n].float() - starts[n].detach(), changes(n, torch.float32)) for n in names
+    )
     plain = _Gaps.of((changes(n, weights[n].dtype), changes(n, torch.float32)) for n in names)
     return {"update": judged(own.whole, error_bound(plain.whole, floor))}
 
@@ -146,21 +145,22 @@ def _gaps(found: Mapping[str, Tensor], expected: Gradients) -> _Gaps:
 def _judge_gradient(
     own: _Gaps, plain: _Gaps, names: list[str], floor: float
 ) -> dict[str, Deviation]:
+    bound = error_bound(plain.whole, floor)
     worst = judged(own.by_tensor.max().item(), error_bound(plain.by_tensor.max().item(), floor))
-    scale = judged(abs(own.scale), error_bound(plain.typical_scale, floor))
+    scale = judged(abs(own.scale), max(SCALE_SHARE * bound, floor))
     if not (worst.passes or worst.defect):
         worst.defect = f"is worst in {names[int(own.by_tensor.argmax())]}"
     if not (scale.passes or scale.defect):
         scale.defect = f"is {1 + own.scale:.4g} times the reference's"
-    whole = judged(own.whole, error_bound(plain.whole, floor))
+    whole = judged(own.whole, bound)
     return {"gradient": whole, "gradient_scale": scale, "gradient_tensor": worst}
 
 
-def _judge_sampling(
-    draws: dict[int, Draws], completions: list[list[int]]
-) -> dict[str, Deviation]:
+def _judge_sampling(draws: dict[int, Draws], completions: list[list[int]]) -> dict[str, Deviation]:
     """Of each row alone, and of all together."""
-    found = [rank_deviation(rows) for rows in (*([row] for row in draws.values()), [*draws.values()])]
+    found = [
+        rank_deviation(rows) for rows in (*([row] for row in draws.values()), [*draws.values()])
+    ]
     copies = Counter(map(tuple, completions))
     for row, drawn in draws.items():
         if not could_repeat(drawn, copies[tuple(completions[row])], len(completions)):

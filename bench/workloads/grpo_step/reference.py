@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers.optimization import Adafactor
 
 from bench.backends.torch.compare import exact_fp32
+from bench.workloads.decoding.reference import ATTENTION
 from bench.workloads.grpo_step.batch import Batch
 from bench.workloads.grpo_step.interface import LEARNING_RATE, Step
 from bench.workloads.grpo_step.policy import Policies, trained_weights
@@ -18,8 +19,6 @@ Gradients = dict[str, Tensor]
 
 # Of layers, width and tokens. Beyond it, a row's activations in fp32 would take over 8 GiB.
 CHECKPOINT_BEYOND = 2**26
-# cuDNN's attention is left out, because it compiles a plan for each length.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 OPTIMIZERS: dict[str, Callable[[list[Tensor]], torch.optim.Optimizer]] = {
     "adamw": lambda weights: torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=0),
     "adafactor": lambda weights: Adafactor(

@@ -3,11 +3,12 @@
 from typing import Any
 
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
+from rlsweep.trl import GRPOTrainer
 
 
 class Rlsweep(Trl):
-    def __init__(self, trainer: str = "rlsweep.trl.GRPOTrainer", **options: Any) -> None:
-        super().__init__(trainer, **options)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(GRPOTrainer, **options)
 
     def adapt(self) -> None:
         if (decoder := self.trainer.decoder) is None:  # It generates as TRL does, and logs why.

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer, or a subclass of it, in its own training loop."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -7,7 +8,6 @@ from unittest.mock import patch
 
 import torch
 from datasets import Dataset
-from hydra.utils import get_class
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
@@ -20,7 +20,7 @@ from bench.workloads.grpo_step.interface import LEARNING_RATE, Step, Stepped
 from bench.workloads.grpo_step.policy import lora_config, trained_weights
 
 with contained():  # TRL imports vLLM wherever that is installed.
-    from trl import GRPOConfig
+    from trl import GRPOConfig, GRPOTrainer
 
 OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
 # Clipping does its work, but never binds: a clipped gradient would hide a wrong normaliser.
@@ -28,10 +28,10 @@ MAX_GRAD_NORM = 1e30
 
 
 class Trl:
-    """`trainer` names the class. Further keywords go to `GRPOConfig`."""
+    """`trainer` takes the arguments of TRL's class. Further keywords go to `GRPOConfig`."""
 
-    def __init__(self, trainer: str = "trl.GRPOTrainer", **options: Any) -> None:
-        self._class_name, self._options = trainer, options
+    def __init__(self, trainer: Callable[..., Any] = GRPOTrainer, **options: Any) -> None:
+        self._make_trainer, self._options = trainer, options
 
     def setup(self, model: Any, step: Step) -> None:
         self.step, self.timeline, self._feed = step, Timeline(), _Feed(step.num_prompts)
@@ -43,7 +43,7 @@ class Trl:
             private.copying_for_reference(model),
             self.building(model),
         ):
-            self.trainer = get_class(self._class_name)(
+            self.trainer = self._make_trainer(
                 model,
                 reward_funcs=self._feed.reward,
                 args=GRPOConfig(self._folder.name, **self.settings(model) | self._options),

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
+
+import torch.distributed as dist
 
 from bench.core.errors import Unavailable
 from bench.workloads.decoding.implementations.engine import block_bytes
@@ -40,20 +41,26 @@ class TrlVllm(Trl):
             raise Unavailable(f"vLLM has no model of its own for {model.config.model_type}")
         model.name_or_path = str(config_folder(model))
         blocks = pool_blocks(model, self.step, BLOCK_TOKENS, self._pool_gib, copies=1)
-        start = partial(
-            vllm.LLM,
-            load_format="dummy",
-            dtype=str(model.dtype).removeprefix("torch."),
-            skip_tokenizer_init=True,
-            generation_config="vllm",
-            kv_cache_memory_bytes=blocks * block_bytes(model, BLOCK_TOKENS),
-        )
+        settings = {
+            "load_format": "dummy",
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",  # a checkpoint's penalties would change the work
+            "kv_cache_memory_bytes": blocks * block_bytes(model, BLOCK_TOKENS),
+        }
+
+        def start(**options: Any) -> Any:
+            if not dist.is_initialized():  # vLLM's own group would listen on a port
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            self._llm = vllm.LLM(**options | settings)
+            return self._llm
+
         with patch("trl.generation.vllm_generation.LLM", start):
             yield
 
     def adapt(self) -> None:
         generation, lengths = self.trainer.vllm_generation, self.step.lengths
-        self._llm, generate = generation.llm, generation.llm.generate
+        generate = self._llm.generate
 
         def generate_to_lengths(prompts: Any, sampling_params: Any, **options: Any) -> Any:
             each = [sampling_params.clone() for _ in lengths]
@@ -62,7 +69,11 @@ class TrlVllm(Trl):
             return generate(prompts, sampling_params=each, **options)
 
         # TRL reads only the ids, so detokenising would be wasted.
-        generation.generation_kwargs |= {"stop_token_ids": [], "ignore_eos": True, "detokenize": False}
+        generation.generation_kwargs |= {
+            "stop_token_ids": [],
+            "ignore_eos": True,
+            "detokenize": False,
+        }
         self._llm.generate = generate_to_lengths
         self.timeline.mark(generation, "sync_weights", "sync", after="generate")
 
