@@ -47,7 +47,9 @@ def shrunk(words, point):
     if point.workload.name == "grpo_loss":
         named = re.search(r"(?:implementations\.|only=)(\w+)", " ".join(words))
         small.append(f"only={named[1] if named else '[fused,liger]'}")
-    if point.find_max:
+    if point.workload.name == "grpo_step":
+        small.append("find_max=null")  # test_find_max.py searches over such a setting
+    elif point.find_max:
         small += ["only=eager", "seq_len=16", "hardware.memory_limit_gib=0.001"]
     kept = [word for word in words if not word.startswith("hydra.launcher.")]
     return [*kept, *small, *["model=tiny"] * (point.model.id is None)]

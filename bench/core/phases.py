@@ -39,10 +39,10 @@ def note_memory(name: str) -> None:
         note(name)
 
 
-def note_peak_memory(name: str) -> None:
-    """Gives the most memory in use since the last such note the column `<name>_gib`."""
+def note_peak_memory(name: str | None) -> None:
+    """Gives the most memory in use since the last such note the column `<name>_gib`, or none."""
     if note := _noting_peak.get():
-        note(name)
+        note(name or "")
 
 
 @contextmanager

@@ -3,6 +3,7 @@ import torch
 
 from bench.backends.torch import open_backend
 from bench.backends.torch.compare import Snapshot, relative_errors
+from bench.core.phases import note_peak_memory
 from bench.core.point import HardwareConfig
 
 MIB = 2**20
@@ -26,6 +27,14 @@ def test_meter_sees_the_peak_above_what_was_there(backend):
         block(16)
     assert meter.peak_bytes == 18 * MIB
     assert backend.size_of({"held": held, "other": None}) == 66 * MIB
+
+
+def test_each_phase_has_a_peak_of_its_own(backend):
+    with backend.meter_memory() as meter:
+        for name, mib in [(None, 32), ("large", 16), ("small", 2)]:
+            torch.empty(mib * MIB, dtype=torch.uint8, device=backend.torch_device)
+            note_peak_memory(name)
+    assert (meter.peak_bytes, meter.held_bytes) == (32 * MIB, {"large": 16 * MIB, "small": 2 * MIB})
 
 
 @pytest.mark.parametrize(

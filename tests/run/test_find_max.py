@@ -29,6 +29,41 @@ def test_the_bracket_ends_at_the_largest_size_in_few_tries(start, limit, fixed, 
     assert len(set(tried)) == len(tried) <= 45
 
 
+@pytest.mark.parametrize(("start", "limit", "found"), [(8, 100, 96), (96, 20, 16), (1, 1000, 192)])
+def test_the_bracket_steps_over_sizes_that_are_not_allowed(start, limit, found):
+    bracket, size = Bracket(limit, 2**30, allows=lambda size: 192 % size == 0), start
+    while size:
+        assert 192 % size == 0
+        bracket.record(size, size <= limit, size if size <= limit else 0)
+        size = bracket.next_size()
+    assert bracket.largest == found
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [("workload.tiles", "workload.tiles=24 is oom"), ("model.hidden_size", "size=102 is oom")],
+)
+def test_any_integer_setting_can_be_searched(desk, key, reason):
+    (desk.folder / "own.py").write_text(
+        "from dataclasses import dataclass\n"
+        "from bench.core.errors import require_choice\n"
+        "from toy_workload import Toy\n"
+        "@dataclass\n"
+        "class Tiled(Toy):\n"
+        "    tiles: int = 2\n"
+        "    def validate(self, point): require_choice('tiles', str(48 % self.tiles), ['0'])\n"
+        "def double(value, point):\n"
+        "    if point.workload.tiles > 20 or point.model.hidden_size > 100: raise MemoryError\n"
+        "    return 2 * value\n"
+    )
+    own = ["workload._target_=own.Tiled", "workload.implementations.plain._target_=own.double"]
+    done = desk.run(*own, f"find_max={key}")
+    (row,) = desk.rows()
+    assert row[key] == (16 if "tiles" in key else 100) and row["reason"].endswith(reason)
+    assert key in done.stdout
+    assert desk.run(*own, f"find_max={key}", "resume=true").stdout.startswith("Resuming: 1 point")
+
+
 def test_each_implementation_gets_its_own_largest_size(desk):
     entries = [
         doubling("lean", token_bytes=MIB // 4),

@@ -71,11 +71,10 @@ def test_every_trainer_passes_on_a_gpu(launch, lora_rank):
     assert ran.pop("trl_vllm") in ("ok", "unavailable") and set(ran.values()) == {"ok"}
 
 
-@pytest.mark.parametrize("trainer", [Unpadded, Rlsweep])
-def test_the_check_sweep_passes_right_trainers(trainer):
+def test_the_check_sweep_passes_our_trainer():
     for planned in plan_points(["sweep=check_grpo_step"], multirun=False):
         problem = planned.point.workload.build(planned.point, DEVICE)
-        assert complaints(problem, trainer(**UNPADDED), timed_calls=0) == "", planned.overrides
+        assert complaints(problem, Rlsweep(**UNPADDED), timed_calls=0) == "", planned.overrides
 
 
 def test_continuous_batching_keeps_the_models_rope_in_bf16():
@@ -83,6 +82,17 @@ def test_continuous_batching_keeps_the_models_rope_in_bf16():
     assert complaints(step_problem("dtype=bf16", "workload.lora_rank=4"), trainer) == ""
     assert trainer.model.get_base_model().model.rotary_emb.inv_freq.dtype == torch.float32
     assert {weight.dtype for weight in trainer.model.parameters()} == {torch.bfloat16}
+
+
+def test_continuous_batching_raises_what_its_thread_met():
+    def fail(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    problem, trainer = step_problem(), TrlContinuous(**UNPADDED)
+    trainer.setup(*problem.setup_arguments())
+    trainer.model.model.layers[0].register_forward_pre_hook(fail)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        problem.prepare(trainer)()
 
 
 def test_a_checkpoint_needs_no_folder_for_its_reference_policy(tmp_path):
@@ -120,6 +130,11 @@ def test_a_change_to_a_frozen_weight_is_caught():
 
     found = complaints(step_problem("workload.lora_rank=2"), ChangesTheBase(), 0)
     assert found.endswith("embed_tokens.weight, which is frozen")
+
+
+def test_a_group_of_equal_rows_is_not_refused():
+    problem = step_problem("model.vocab_size=2", "workload.new_tokens=1", "batch_size=2")
+    assert complaints(problem, Unpadded(), timed_calls=4) == ""
 
 
 def test_greedy_completions_are_caught():

@@ -77,7 +77,8 @@ class CpuBackend(TorchBackend):
             elif event.name() == PEAK_MARKER:
                 meter.peak_bytes = span_peak = in_use
             elif event.name().startswith(SPAN_MARKER):
-                meter.held_bytes[event.name().removeprefix(SPAN_MARKER)] = span_peak
+                if name := event.name().removeprefix(SPAN_MARKER):
+                    meter.held_bytes[name] = span_peak
                 span_peak = in_use
             elif event.name().startswith(MOMENT_MARKER):
                 meter.held_bytes[event.name().removeprefix(MOMENT_MARKER)] = in_use

@@ -130,7 +130,9 @@ class PeakMeter:
         self.held_bytes[name] = max(0, torch.cuda.memory_allocated() - self.before_bytes)
 
     def note_peak(self, name: str) -> None:
-        self.held_bytes[name] = self.take_peak()
+        latest = self.take_peak()
+        if name:
+            self.held_bytes[name] = latest
 
     def take_peak(self) -> int:
         """Returns the peak since this was last called, and counts it towards the whole one."""

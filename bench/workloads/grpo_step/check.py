@@ -14,7 +14,7 @@ from bench.workloads.decoding.draws import Draws, could_repeat, judge_draws, ran
 from bench.workloads.decoding.interface import Request
 from bench.workloads.grpo_step.batch import Batch
 from bench.workloads.grpo_step.interface import Step, Stepped
-from bench.workloads.grpo_step.policy import Policies
+from bench.workloads.grpo_step.policy import Policies, trained_weights
 from bench.workloads.grpo_step.reference import Gradients, PlainStep, updated
 
 BOUND_ROWS = 16  # Plain code's error on this many rows stands for its error on all.
@@ -39,12 +39,8 @@ class _Gaps(NamedTuple):
     sizes: Tensor  # ‖expected‖²
 
     @staticmethod
-    def of(pairs: Iterable[tuple[Tensor, Tensor]]) -> "_Gaps":
-        def sums(found: Tensor, expected: Tensor) -> Tensor:
-            gap, expected = found.to(expected.device).float() - expected, expected.float()
-            return torch.stack([(gap * gap).sum(), (gap * expected).sum(), expected.square().sum()])
-
-        return _Gaps(*torch.stack([sums(*pair) for pair in pairs]).double().cpu().T)
+    def of(sums: Iterable[Tensor]) -> "_Gaps":
+        return _Gaps(*torch.stack(list(sums)).double().cpu().T)
 
     @property
     def whole(self) -> float:
@@ -62,6 +58,12 @@ class _Gaps(NamedTuple):
 
     def _share(self, amount: Tensor) -> float:
         return float((amount / self.sizes.sum()).item()) if amount else 0.0
+
+
+def _sums(found: Tensor, expected: Tensor) -> Tensor:
+    """One tensor's items of `_Gaps`."""
+    gap = found.to(expected) - expected
+    return torch.stack([gap.square().sum(), (gap * expected).sum(), expected.square().sum()])
 
 
 def check_step(
@@ -92,9 +94,9 @@ def _check_update(
     outputs: Outputs, policies: Policies, step: Step, floor: float
 ) -> dict[str, Deviation]:
     """From the trainer's own gradient, since Adam's first step magnifies any error near zero."""
-    starts = dict(policies.at_start(outputs.batch.draw).named_parameters())
+    model = policies.at_start(outputs.batch.draw)
     weights, gradients = outputs.weights, outputs.stepped.gradients
-    for name, start in starts.items():
+    for name, start in model.named_parameters():
         if defect := find_defect(weights.get(name), start.shape):
             return _defect("update", f"of {name} {defect}")
         if not start.requires_grad:
@@ -103,16 +105,17 @@ def _check_update(
         elif defect := find_defect(gradients.get(name), start.shape):
             return _defect("gradient", f"of {name} {defect}")
 
-    def changes(name: str, dtype: torch.dtype) -> Tensor:
-        after = updated(starts[name], gradients[name], step.optimizer, dtype)
-        return after.to(weights[name].dtype).float() - starts[name].detach()
-
-    names = [name for name, start in starts.items() if start.requires_grad]
-    own = _Gaps.of(
-        (weights[n].float() - starts[n].detach(), changes(n, torch.float32)) for n in names
-    )
-    plain = _Gaps.of((changes(n, weights[n].dtype), changes(n, torch.float32)) for n in names)
-    return {"update": judged(own.whole, error_bound(plain.whole, floor))}
+    own, plain = [], []
+    for name, start in trained_weights(model).items():
+        after = weights[name]
+        exact, rough = (
+            updated(start, gradients[name], step.optimizer, dtype).to(after).float()
+            - start.detach()
+            for dtype in (torch.float32, after.dtype)
+        )
+        own.append(_sums(after.float() - start.detach(), exact))
+        plain.append(_sums(rough, exact))
+    return {"update": judged(_Gaps.of(own).whole, error_bound(_Gaps.of(plain).whole, floor))}
 
 
 def _check_gradient_and_sampling(
@@ -134,12 +137,15 @@ def _check_gradient_and_sampling(
     plain = _gaps(exact if is_exact else plain_step.gradients(first, policies.dtype), exact)
     if others := rows[len(first) :]:
         exact = plain_step.gradients(others, torch.float32, exact, see_logits)
-    found = _judge_gradient(_gaps(gradients, exact), plain, list(exact), floor)
-    return _judge_sampling(draws, completions) | found
+    found = _judge_sampling(draws, completions)
+    # Where a group's rows are all alike, their gradients cancel and leave only rounding.
+    if any(completions[row] != completions[row - row % size] for row in rows):
+        found |= _judge_gradient(_gaps(gradients, exact), plain, list(exact), floor)
+    return found
 
 
 def _gaps(found: Mapping[str, Tensor], expected: Gradients) -> _Gaps:
-    return _Gaps.of((found[name], tensor) for name, tensor in expected.items())
+    return _Gaps.of(_sums(found[name], tensor) for name, tensor in expected.items())
 
 
 def _judge_gradient(
@@ -158,9 +164,7 @@ def _judge_gradient(
 
 def _judge_sampling(draws: dict[int, Draws], completions: list[list[int]]) -> dict[str, Deviation]:
     """Of each row alone, and of all together."""
-    found = [
-        rank_deviation(rows) for rows in (*([row] for row in draws.values()), [*draws.values()])
-    ]
+    found = [*(rank_deviation([row]) for row in draws.values()), rank_deviation([*draws.values()])]
     copies = Counter(map(tuple, completions))
     for row, drawn in draws.items():
         if not could_repeat(drawn, copies[tuple(completions[row])], len(completions)):

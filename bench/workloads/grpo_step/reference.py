@@ -42,7 +42,7 @@ class PlainStep:
         onto: Gradients | None = None,
         see_logits: Callable[[int, Tensor], None] = lambda row, logits: None,
     ) -> Gradients:
-        """These rows' share of the step's gradient, which is added to `onto` where that is given."""
+        """These rows' share of the step's gradient, added to `onto` where that is given."""
         with exact_fp32(), sdpa_kernel(ATTENTION):
             references = self._reference_logprobs(rows, dtype)
             model = self._prepared(self._policies.at_start(self._batch.draw), dtype)

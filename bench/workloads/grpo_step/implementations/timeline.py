@@ -7,7 +7,7 @@ from typing import Any
 from bench.core.phases import note_peak_memory, start_phase
 
 OTHER = "other"
-METERED = ("generate", "score", "train", "optimizer")
+SYNC = "sync"  # It interrupts generation, and shares its peak of memory.
 
 
 class Timeline:
@@ -18,8 +18,8 @@ class Timeline:
     def switch(self, name: str | None) -> None:
         """Ends the current phase, and begins the named one."""
         self._end()
-        if self._name in METERED and name != "sync":
-            note_peak_memory(f"{self._name}_peak")
+        if SYNC not in (self._name, name):
+            note_peak_memory(None if self._name in (None, OTHER) else f"{self._name}_peak")
         self._name, self._end = name, start_phase(name) if name else lambda: None
 
     def mark(self, owner: Any, method: str, during: str | None, after: str) -> None:

@@ -32,11 +32,21 @@ class TrlContinuous(Trl):
     def adapt(self) -> None:
         """Before it generates, TRL casts the model. That is done here, and to the weights alone.
 
-        TRL's own cast also rounds RoPE's frequencies, and so trains another model than it was given.
+        TRL's own cast also rounds RoPE's frequencies, which makes it another model.
         """
         for weight in self.model.parameters():
             weight.data = weight.data.to(self.model.dtype)
         self.model.to = lambda *_, **__: self.model
+        generate = self.model.generate_batch
+
+        def generate_or_raise(*arguments: Any, **options: Any) -> Any:
+            """Its thread only logs a failure, which would then look like a wrong answer."""
+            results = generate(*arguments, **options)
+            if error := next((result.error for result in results.values() if result.error), None):
+                raise RuntimeError(error)
+            return results
+
+        self.model.generate_batch = generate_or_raise
 
     def __call__(self, prompts: list[list[int]], rewards: list[float]) -> Stepped:
         add_request, lengths = ContinuousBatchingManager.add_request, self.step.lengths

@@ -158,7 +158,10 @@ class _Recorder(TrainerCallback):
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._timeline.switch(OTHER)
-        self._gradients = {name: weight.grad for name, weight in self._weights.items()}
+        self._gradients = {
+            name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in self._weights.items()
+        }
 
     def take_gradients(self) -> dict[str, Any]:
         gradients, self._gradients = self._gradients, {}

@@ -12,6 +12,7 @@ from bench.core.errors import Unavailable
 from bench.workloads.decoding.implementations.engine import block_bytes
 from bench.workloads.decoding.implementations.vllm_engine import BLOCK_TOKENS, config_folder
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
+from bench.workloads.grpo_step.implementations.timeline import SYNC
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
 
 
@@ -75,7 +76,7 @@ class TrlVllm(Trl):
             "detokenize": False,
         }
         self._llm.generate = generate_to_lengths
-        self.timeline.mark(generation, "sync_weights", "sync", after="generate")
+        self.timeline.mark(generation, "sync_weights", SYNC, after="generate")
 
     def close(self) -> None:
         if self._llm is not None:
