@@ -60,6 +60,7 @@ hydra:
       Examples
       ${command_line:} workload=grpo_loss model=tiny
       ${command_line:} workload=grpo_loss model=qwen3_4b -m seq_len=4096,8192
+      ${command_line:} workload=grpo_step model=qwen2_5_1_5b workload.lora_rank=16
       ${command_line:} workload=rollout model=qwen2_5_1_5b
       ${command_line:} workload=generation model=opt_6_7b -m batch_size=1,8,32
       ${command_line:} workload=tp_qknorm hardware=multi_gpu hardware.world_size=8 -m batch_size=1,1024

@@ -6,7 +6,7 @@ from trl import GRPOTrainer
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
 
 POINT = ["workload=grpo_step", "dtype=bf16", "model.num_hidden_layers=1", "model.vocab_size=256"]
-POINT += ["batch_size=2", "workload.micro_batch=2", "workload.new_tokens=8", "workload.beta=0.5"]
+POINT += ["batch_size=2", "workload.micro_batch=2", "workload.new_tokens=8", "workload.beta=0.1"]
 POINT += ["workload.lengths_median=5", "workload.checkpointing=false"]
 
 
@@ -41,10 +41,10 @@ class HalvesOneGain(Unpadded):
         self.model.model.layers[0].input_layernorm.weight.register_hook(lambda grad: grad / 2)
 
 
-class SkipsTheUpdate(Unpadded):
+class SkipsOneUpdate(Unpadded):
     def adapt(self):
         super().adapt()
-        self.trainer.optimizer.step = lambda: None
+        self.trainer.optimizer.param_groups[0]["params"].pop()
 
 
 class KeepsItsMomentum(Unpadded):
@@ -94,7 +94,7 @@ FAULTS = {
     "temperature_off_by_a_tenth": Unpadded(temperature=1.1),
     "detaches_the_embedding": DetachesTheEmbedding(),
     "halves_one_gain": HalvesOneGain(),
-    "skips_the_update": SkipsTheUpdate(),
+    "skips_one_update": SkipsOneUpdate(),
     "half_the_learning_rate": Unpadded(learning_rate=0.005),
     "keeps_its_momentum": KeepsItsMomentum(),
     "remembers_its_prompts": RemembersItsPrompts(),

@@ -132,6 +132,7 @@ def test_the_shipped_sweeps():
         "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13, "headline": 10,
         "check_grpo_loss": 23, "check_rollout": 12, "check_sequence_packing": 2,
         "rollout_engines": 8,
+        "check_grpo_step": 5, "grpo_step_trainers": 3,
     }  # fmt: skip
 
 

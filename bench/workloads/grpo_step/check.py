@@ -94,7 +94,7 @@ def _check_update(
     outputs: Outputs, policies: Policies, step: Step, floor: float
 ) -> dict[str, Deviation]:
     """From the trainer's own gradient, since Adam's first step magnifies any error near zero."""
-    model = policies.at_start(outputs.batch.draw)
+    model = policies.at_start(policies.base(), outputs.batch.draw)
     weights, gradients = outputs.weights, outputs.stepped.gradients
     for name, start in model.named_parameters():
         if defect := find_defect(weights.get(name), start.shape):

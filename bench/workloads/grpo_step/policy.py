@@ -49,8 +49,8 @@ class Policies:
                     setattr(module, name, 0.0)
         return model
 
-    def at_start(self, draw: int) -> Any:
-        model = self.base()
+    def at_start(self, model: Any, draw: int) -> Any:
+        """Turns a base model into the policy that a call's step starts from."""
         if config := lora_config(self._rank):
             from peft import get_peft_model
 

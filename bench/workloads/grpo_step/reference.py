@@ -44,8 +44,11 @@ class PlainStep:
     ) -> Gradients:
         """These rows' share of the step's gradient, added to `onto` where that is given."""
         with exact_fp32(), sdpa_kernel(ATTENTION):
-            references = self._reference_logprobs(rows, dtype)
-            model = self._prepared(self._policies.at_start(self._batch.draw), dtype)
+            model = self._base(dtype)
+            with torch.no_grad():
+                scored = rows if self._step.beta else ()
+                references = {row: self._forward(model, row, dtype)[1] for row in scored}
+            model = self._policies.at_start(model, self._batch.draw)
             weights = trained_weights(model)
             for name, weight in weights.items():
                 weight.grad = onto[name] if onto else torch.zeros_like(weight)
@@ -66,13 +69,6 @@ class PlainStep:
             losses = losses + self._step.beta * (gap.exp() - gap - 1)
         return ((logprobs - logprobs.detach()).exp() * losses).sum() / sum(self._step.lengths)
 
-    @torch.no_grad()
-    def _reference_logprobs(self, rows: Sequence[int], dtype: torch.dtype) -> dict[int, Tensor]:
-        if not self._step.beta:
-            return {}
-        model = self._prepared(self._policies.base(), dtype)
-        return {row: self._forward(model, row, dtype)[1] for row in rows}
-
     def _forward(self, model: Any, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The logits before each of the completion's tokens, and those tokens' log-probs."""
         prompt, tokens = self._batch.prompts[row // self._step.group_size], self._completions[row]
@@ -82,7 +78,8 @@ class PlainStep:
         logits = logits[0, -len(tokens) :].float()
         return logits, logits.log_softmax(1).gather(1, ids[0, -len(tokens) :, None])[:, 0]
 
-    def _prepared(self, model: Any, dtype: torch.dtype) -> Any:
+    def _base(self, dtype: torch.dtype) -> Any:
+        model = self._policies.base()
         config, tokens = model.config, self._step.prompt_len + max(self._step.lengths)
         if config.num_hidden_layers * config.hidden_size * tokens > CHECKPOINT_BEYOND:
             model.train().gradient_checkpointing_enable({"use_reentrant": False})
