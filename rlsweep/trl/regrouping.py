@@ -60,7 +60,8 @@ def _train_on_generation(
         syncs = always_syncs or (ends_step and pack is packed.packs[-1])
         with nullcontext() if syncs else accelerator.no_sync(model):
             scores = packed.score(model, pack, entropy=True)
-            loss = trainer.loss_of(scores, batch, logs_metrics=False)
+            with trainer.without_metrics():
+                loss = trainer.loss_of(scores, batch)
             known.append(Scores(*torch.stack([*scores]).detach().to(metrics_device)))
             is_mean = trainer.loss_type in MEANS_OVER_ROWS
             accelerator.backward(loss * len(pack) / micro_batch_rows if is_mean else loss)
@@ -70,7 +71,7 @@ def _train_on_generation(
     parts = torch.stack([*packed.in_order(known)]).split(micro_batch_rows, 1)
     for batch, part in zip(batches, parts, strict=True):
         scores = Scores(*part[:, :, : batch["completion_ids"].shape[1]])
-        losses.append(trainer.loss_of(scores, batch, logs_metrics=True))
+        losses.append(trainer.loss_of(scores, batch))
     return torch.stack(losses).sum()
 
 

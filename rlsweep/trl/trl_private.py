@@ -1,7 +1,9 @@
 """Where the trainer meets the private methods and attributes of TRL's."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import trl
@@ -43,16 +45,27 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
     ) -> Scores | None:  # fmt: skip
         raise NotImplementedError
 
-    def loss_of(self, scores: Scores, batch: Batch, *, logs_metrics: bool) -> Tensor:
-        """TRL's loss of a batch whose log-probs are known."""
-        metrics: dict[str, Any] = self._metrics
-        if not logs_metrics:
-            self._metrics = {mode: defaultdict(list) for mode in metrics}
-        try:
-            loss: Tensor = self._compute_loss(scores, batch)
-        finally:
-            self._metrics = metrics
+    def loss_of(self, scores: Scores, batch: Batch) -> Tensor:
+        """TRL's loss of a batch whose log-probs are known. It logs the batch's metrics."""
+        loss: Tensor = self._compute_loss(scores, batch)
         return loss
+
+    @contextmanager
+    def without_metrics(self) -> Iterator[None]:
+        """They are neither logged nor gathered, so each rank may have another number of rows."""
+        metrics: dict[str, Any] = self._metrics
+        accelerator: Any = self.accelerator
+        self._metrics = {mode: defaultdict(list) for mode in metrics}
+        self.accelerator = SimpleNamespace(
+            device=accelerator.device,
+            num_processes=accelerator.num_processes,
+            gather=lambda tensor: tensor,
+            reduce=lambda tensor, reduction: tensor,
+        )
+        try:
+            yield
+        finally:
+            self._metrics, self.accelerator = metrics, accelerator
 
     def _overridden_loss_methods(self, base: type) -> list[str]:
         return [

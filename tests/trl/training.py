@@ -8,7 +8,7 @@ import torch
 import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.trainer_callback import PrinterCallback
 
 import rlsweep.trl
@@ -31,6 +31,12 @@ def make_prompts(count=12):
     return Dataset.from_dict({"prompt": texts})
 
 
+def saved(folder):
+    """Returns a maker of models that have a folder, from which TRL loads its reference model."""
+    make_model().save_pretrained(folder / "model")
+    return lambda: AutoModelForCausalLM.from_pretrained(folder / "model")
+
+
 def scripted(prompts, step):
     """Completions of many lengths, of which some reach the limit without an EOS."""
     source = np.random.default_rng([step, zlib.crc32(str(prompts).encode())])
@@ -42,8 +48,8 @@ def reward(completion_ids, **unused):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
-def make_trainer(kind, folder, model=None, *, is_scripted=True, given=(), **options):
-    """`given` has arguments for the trainer, and `options` for its config."""
+def make_trainer(kind, folder, model=None, *, script=scripted, given=(), **options):
+    """`script` replaces generation. `given` is for the trainer, and `options` for its config."""
     settings = {
         "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "num_generations": 4,
         "max_completion_length": LIMIT, "max_steps": 2, "logging_steps": 1,
@@ -60,9 +66,9 @@ def make_trainer(kind, folder, model=None, *, is_scripted=True, given=(), **opti
     config = trl.GRPOConfig(str(folder), **settings | options)
     trainer = kind(make_model() if model is None else model, args=config, **arguments | dict(given))
     trainer.remove_callback(PrinterCallback)
-    if is_scripted:
+    if script:
         trainer._generate_single_turn = lambda prompts, *unused, **more: (
-            scripted(prompts, trainer.state.global_step), None, None,
+            script(prompts, trainer.state.global_step), None, None,
         )  # fmt: skip
     return trainer
 
@@ -78,6 +84,7 @@ def weights_of(model):
 def train(trainer, **options):
     """Returns each weight's change, and the logged metrics."""
     before = weights_of(trainer.model)
+    torch.manual_seed(0)  # for TRL's shuffle
     trainer.train(**options)
     changes = {name: p - before[name] for name, p in weights_of(trainer.model).items()}
     logs = [

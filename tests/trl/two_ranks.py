@@ -1,0 +1,72 @@
+"""One of two gloo ranks. It saves the runs of TRL's trainer and of ours under DDP and FSDP2."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import trl
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from peft import LoraConfig
+
+import rlsweep.trl
+from tests.language_models import make_model
+from tests.trl.training import EOS, make_trainer, saved, scripted, train
+
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
+CASES = {
+    "ddp": {"beta": 0.3, "gradient_checkpointing": True, "num_iterations": 2},
+    "ddp_bnpo": {"loss_type": "bnpo"},
+    "ddp_lora": {"loss_type": "grpo", "mask_truncated_completions": True},
+    "ddp_tied": {},
+    "fsdp2_tied": FSDP2,
+    "ddp_untied": {},
+    "fsdp2_untied": FSDP2,
+    "fsdp2_lora": FSDP2 | {"loss_type": "grpo", "mask_truncated_completions": True},
+    "fsdp2_reference": {
+        "fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}, "beta": 0.3,
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
+    },
+}  # fmt: skip
+
+
+def allow_fsdp_on_cpus():
+    """Accelerate takes up an FSDP plugin only on accelerators, though PyTorch needs none."""
+    usual = AcceleratorState.__init__
+
+    def start(state, *arguments, fsdp_plugin=None, **options):
+        usual(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = start
+
+
+def uneven(prompts, step):
+    """The second rank needs fewer packs than the first, and at first all its rows are truncated."""
+    rows = scripted(prompts, step)
+    if dist.get_rank():
+        return [[row[0], EOS] if step else [row[0] + 2 if row[0] < 2 else row[0]] for row in rows]
+    return rows
+
+
+def run(kind, case, folder):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    model = make_model(tie_word_embeddings=False) if "untied" in case else saved(folder)()
+    given = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if "lora" in case else {}
+    return train(make_trainer(kind, folder, model, script=uneven, given=given, **CASES[case]))
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    gc.collect = lambda *_: 0
+    allow_fsdp_on_cpus()
+    kinds = (rlsweep.trl.GRPOTrainer, trl.GRPOTrainer)
+    runs = {case: [run(kind, case, folder / str(rank)) for kind in kinds] for case in CASES}
+    torch.save(runs, folder / f"runs_{rank}.pt")
+    dist.destroy_process_group()
