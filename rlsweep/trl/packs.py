@@ -134,4 +134,4 @@ class Pack:
         """From a value for each target to `[rows, completion_width]`, with 0 for padding."""
         rows, width = self.shape
         grid = values.new_zeros((rows + 1) * width).index_copy(0, self._places, values)
-        return grid.view(rows + 1, width)[:rows]
+        return grid.view(rows + 1, width)[:rows].clone()  # FSDP2 warns of a model's views

@@ -29,26 +29,64 @@ REGROUPED = {
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "temperature": 0.7, **OFF_POLICY},
     "dapo": {"epsilon_high": 0.1, "off_policy_mask_threshold": 0.01, **OFF_POLICY},
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "batch", **OFF_POLICY},
-    "sapo": {"loss_type": "sapo", "multi_objective_aggregation": "normalize_then_sum", **OFF_POLICY},
-    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence", "learning_rate": 0.01, **OFF_POLICY},
+    "sapo": {
+        "loss_type": "sapo",
+        "multi_objective_aggregation": "normalize_then_sum",
+        **OFF_POLICY,
+    },
+    "luspo": {
+        "loss_type": "luspo",
+        "importance_sampling_level": "sequence",
+        "learning_rate": 0.01,
+        **OFF_POLICY,
+    },
     "vespo": {"loss_type": "vespo", **OFF_POLICY},
-    "kl": {"beta": 0.3, "use_bias_correction_kl": False, "sync_ref_model": True, "ref_model_sync_steps": 1},
+    "kl": {
+        "beta": 0.3,
+        "use_bias_correction_kl": False,
+        "sync_ref_model": True,
+        "ref_model_sync_steps": 1,
+    },
     "corrected_kl": {"beta": 0.3, "use_bias_correction_kl": True, **OFF_POLICY},
     "truncated": {"mask_truncated_completions": True, "loss_type": "grpo", "pad_to_multiple_of": 8},
     "generations_in_a_step": {"steps_per_generation": 2, "gradient_accumulation_steps": 4},
-    "steps_in_a_generation": {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 3},
-    "iterations_in_a_step": {"steps_per_generation": 2, "gradient_accumulation_steps": 4, "num_iterations": 2},
-    "groups_above_a_micro_batch": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
-    "short_last_step": {"steps_per_generation": 1, "gradient_accumulation_steps": 5, "max_steps": 4, "loss_type": "grpo"},
+    "steps_in_a_generation": {
+        "steps_per_generation": 3,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 3,
+    },
+    "iterations_in_a_step": {
+        "steps_per_generation": 2,
+        "gradient_accumulation_steps": 4,
+        "num_iterations": 2,
+    },
+    "groups_above_a_micro_batch": {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 8,
+    },
+    "short_last_step": {
+        "steps_per_generation": 1,
+        "gradient_accumulation_steps": 5,
+        "max_steps": 4,
+        "loss_type": "grpo",
+    },
     "checkpointing": {"gradient_checkpointing": True, "max_grad_norm": 1.0},
-    "reentrant": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    "reentrant": {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": True},
+    },
     "fp32_head": {"cast_lm_head_to_fp32": True},
 }
 NOT_REGROUPED = {
     "bnpo": {"loss_type": "bnpo", **OFF_POLICY},
     "top_entropy_quantile": {"top_entropy_quantile": 0.4},
     "entropy_bonus": {"entropy_coef": 0.5},
-    "adaptive_entropy": {"use_adaptive_entropy": True, "entropy_coef": 0.3, "entropy_target": 9.0, "max_steps": 3},
+    "adaptive_entropy": {
+        "use_adaptive_entropy": True,
+        "entropy_coef": 0.3,
+        "entropy_target": 9.0,
+        "max_steps": 3,
+    },
 }
 MODELS = {
     "qwen3": {},
@@ -57,7 +95,12 @@ MODELS = {
     "qwen2_sliding": {},
     "gemma3": {},
     "gemma": {"head_dim": 16},
-    "gemma2": {"head_dim": 16, "attn_logit_softcapping": None, "final_logit_softcapping": 3.0, "sliding_window": 4},
+    "gemma2": {
+        "head_dim": 16,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": 3.0,
+        "sliding_window": 4,
+    },
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
     "cohere": {"logit_scale": 0.3},
     "olmo2": {},
@@ -135,7 +178,9 @@ def test_a_stream_that_runs_out_within_a_step(tmp_path):
     def given():
         return {"train_dataset": make_prompts(4).to_iterable_dataset()}
 
-    assert_trains_as_trl(tmp_path, given=given, steps_per_generation=1, max_steps=3, loss_type="grpo")
+    assert_trains_as_trl(
+        tmp_path, given=given, steps_per_generation=1, max_steps=3, loss_type="grpo"
+    )
 
 
 def test_a_step_whose_rows_are_all_masked(tmp_path):
@@ -165,7 +210,9 @@ def test_vllms_importance_correction(mode, tmp_path, monkeypatch):
         rows = scripted(prompts, 0)
         return prompts, rows, [[[-5.0 - token % 4] for token in row] for row in rows], None, None
 
-    engine = SimpleNamespace(generate=generate, sync_weights=lambda: None, return_sampling_mask=False)
+    engine = SimpleNamespace(
+        generate=generate, sync_weights=lambda: None, return_sampling_mask=False
+    )
     monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **unused: engine)
     trainer = assert_trains_as_trl(
         tmp_path, script=None, use_vllm=True, vllm_mode="colocate",
@@ -195,7 +242,11 @@ def test_a_subclass_with_its_own_loss_keeps_its_micro_batches(tmp_path):
         ("gemma2", {"head_dim": 16}, "attn_logit_softcapping=50"),
         ("llama", {"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
-        ("mixtral", GATED | {"num_local_experts": 2, "experts_implementation": "eager"}, "mixtral is not among"),
+        (
+            "mixtral",
+            GATED | {"num_local_experts": 2, "experts_implementation": "eager"},
+            "mixtral is not among",
+        ),
     ],
 )
 def test_other_models_are_scored_by_trl(name, fields, why, tmp_path):

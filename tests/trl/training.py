@@ -78,7 +78,10 @@ def weights_of(model):
         name: p.full_tensor() if hasattr(p, "full_tensor") else p
         for name, p in model.named_parameters()
     }
-    return {name: p.detach().float().cpu().clone() for name, p in whole.items()}
+    return {
+        name.replace("_checkpoint_wrapped_module.", ""): p.detach().float().cpu().clone()
+        for name, p in whole.items()
+    }
 
 
 def train(trainer, **options):

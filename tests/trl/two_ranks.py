@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -54,6 +55,7 @@ def uneven(prompts, step):
     return rows
 
 
+@mock.patch.dict(os.environ)  # where Accelerate notes that FSDP is in use
 def run(kind, case, folder):
     AcceleratorState._reset_state(reset_partial_state=True)
     model = make_model(tie_word_embeddings=False) if "untied" in case else saved(folder)()
