@@ -29,6 +29,7 @@ if not HAS_GPU:  # compiling is most of what a tiny model costs
 
 # These interpret or compile kernels, run whole models, or start a browser or a simulation.
 SLOW_FILES = re.compile(
+    r"trl/test_(?!packs)|"
     r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_)|test_browser|_rates\.py"
 )
 

@@ -79,20 +79,21 @@ class GRPOTrainer(HookedTrainer):
             (self._is_sharded_otherwise(), "of the ways to shard weights, only FSDP2 is packed"),
             (has_sampling_mask, "log-probs are normalised over vLLM's candidates"),
             (self.args.torch_compile, "torch_compile compiles the whole model"),
+            (bool(self.args.neftune_noise_alpha), "NEFTune's noise depends on the padded length"),
         )
-        models = [model for model in (self.model, self.ref_model) if model is not None]
+        wrapped = [model for model in (self.model, self.ref_model) if model is not None]
+        models = [self.accelerator.unwrap_model(model) for model in wrapped]
         for model in models:
             require_packable(model)
-        # These bring kernels of their own.
-        may_compile = not self.args.use_liger_kernel and not getattr(
-            self.model, "is_quantized", False
+        has_own_kernels = self.args.use_liger_kernel or any(
+            getattr(self.model, name, False) for name in ("is_quantized", "use_kernels")
         )
         for model in models:
             accept_packs(
                 model,
                 self.temperature,
                 fp32_head=self.args.cast_lm_head_to_fp32,
-                may_compile=may_compile,
+                may_compile=not has_own_kernels,
             )
 
     def _check_regrouping(self) -> None:

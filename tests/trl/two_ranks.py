@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from copy import deepcopy
 from pathlib import Path
 from unittest import mock
 
@@ -60,7 +61,9 @@ def run(kind, case, folder):
     AcceleratorState._reset_state(reset_partial_state=True)
     model = make_model(tie_word_embeddings=False) if "untied" in case else saved(folder)()
     given = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if "lora" in case else {}
-    return train(make_trainer(kind, folder, model, script=uneven, given=given, **CASES[case]))
+    return train(
+        make_trainer(kind, folder, model, script=uneven, given=given, **deepcopy(CASES[case]))
+    )
 
 
 if __name__ == "__main__":
