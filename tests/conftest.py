@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -27,9 +28,13 @@ if not HAS_GPU:  # compiling is most of what a tiny model costs
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
 
+LOCKS = TemporaryDirectory()  # or tests that run side by side would warn of each other's launches
+os.environ["RLSWEEP_LOCK_DIR"] = LOCKS.name
+
 # These interpret or compile kernels, run whole models, or start a browser or a simulation.
 SLOW_FILES = re.compile(
-    r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_|grpo_step)|test_browser|_rates\.py"
+    r"trl/test_(?!packs)|workloads/test_grpo_step|"
+    r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_)|test_browser|_rates\.py"
 )
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.launching import FRAGILE, wait_until
+from tests.launching import FRAGILE, JOB_ENDS, wait_until
 
 MODULE = """
 import os, threading, time
@@ -64,6 +64,23 @@ def test_the_sweep_outlives_its_idle_processes(desk, victim):
     assert desk.ran() == [(0, "fragile", "crashed"), (1, "fragile", "ok")]
 
 
+def test_workers_keep_the_variables_that_their_frameworks_import_sets(desk):
+    """As `import jax` adds to LIBTPU_INIT_ARGS, and sets TPU_SKIP_MDS_QUERY."""
+    (desk.folder / "framework.py").write_text(
+        "import os\n"
+        "os.environ.update(FLAGS=os.environ['FLAGS'] + ' added', SKIP='1', BY_JOB='imported')\n"
+        "def double(value, point):\n"
+        "    print('seen', *map(os.environ.get, ['FLAGS', 'SKIP', 'BY_JOB']))\n"
+        "    return 2 * value\n"
+    )
+    with (desk.folder / "toy/toy_backend.py").open("a") as backend:
+        backend.write("PRELOAD = ['framework']\n")
+    entry = "+workload.implementations.own={_target_:framework.double,_partial_:true}"
+    desk.run(entry, "only=own", "+hydra.job.env_set.BY_JOB=${hydra.job.num}", FLAGS="given")
+    (log,) = desk.folder.rglob("worker.log")
+    assert set(log.read_text().splitlines()) == {"seen given added 1 0"}
+
+
 def test_hydra_callbacks_hear_of_every_point(desk):
     (desk.folder / "own.py").write_text(
         "class Notes:\n"
@@ -73,3 +90,16 @@ def test_hydra_callbacks_hear_of_every_point(desk):
     out = desk.run("+hydra.callbacks.own._target_=own.Notes", "-m", "seed=0,1").stdout
     heard = [line.split()[1] for line in out.splitlines() if line.startswith("heard")]
     assert heard == ["on_multirun_start", *["on_job_start", "on_job_end"] * 2, "on_multirun_end"]
+
+
+def test_a_hydra_job_ends_with_its_own_point_and_says_whether_that_failed(desk):
+    """The first point hangs on one GPU, while the others take the second."""
+    (desk.folder / "own.py").write_text(JOB_ENDS)
+    notes = [desk.plant(name) for name in ("hangs-0", "raises-1", "hangs-3")]
+    sweep = [FRAGILE, "only=fragile", "hardware.devices=[0,1]", "-m", "seed=range(4)"]
+    with desk.start("+hydra.callbacks.own._target_=own.Ends", *sweep) as launcher:
+        wait_until(lambda: notes[0].read_text() and notes[2].read_text())
+        launcher.terminate()
+        desk.finish(launcher)
+    ends = (desk.folder / "ends").read_text().splitlines()
+    assert ends == ["1 FAILED", "2 COMPLETED", "0 FAILED", "3 FAILED"]
