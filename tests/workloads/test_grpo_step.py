@@ -91,7 +91,7 @@ def test_continuous_batching_raises_what_its_thread_met():
     problem, trainer = step_problem(), TrlContinuous(**UNPADDED)
     trainer.setup(*problem.setup_arguments())
     trainer.model.model.layers[0].register_forward_pre_hook(fail)
-    with pytest.raises(RuntimeError, match="out of memory"):
+    with pytest.raises(torch.OutOfMemoryError):
         problem.prepare(trainer)()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from bench.workloads.decoding.implementations.engine import block_bytes
+from bench.workloads.decoding.implementations.engine import block_bytes, weight_bytes
 from bench.workloads.grpo_step.interface import OPTIMIZER_STATES, Step
 
 POOL_SHARE = 1 / 3  # of the memory that the weights, the gradients and the optimizer leave
@@ -28,5 +28,5 @@ def pool_blocks(
         return wanted
     if not step.lora_rank:
         copies += 1 + OPTIMIZER_STATES[step.optimizer] + bool(step.beta)
-    room = memory_bytes - (1 + copies) * sum(weight.nbytes for weight in model.parameters())
+    room = memory_bytes - (1 + copies) * weight_bytes(model)
     return min(wanted, max(shared + 2 * own, int(POOL_SHARE * room / size)))

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from accelerate.state import AcceleratorState
+from transformers.generation import ContinuousBatchingManager
 
 # The methods of TRL's trainer that generate, and that also score what was generated.
 GENERATE, GENERATE_AND_SCORE = "_generate", "_generate_and_score_completions"
@@ -43,3 +44,21 @@ def copying_for_reference(model: Any) -> Iterator[None]:
     """TRL would load its reference policy from the model's folder, and random weights have none."""
     with patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: deepcopy(model)):
         yield
+
+
+@contextmanager
+def raising_batching_errors() -> Iterator[None]:
+    """Continuous batching only logs what ends its thread, so `oom` would be another failure."""
+    errors: list[Exception] = []
+    handle = ContinuousBatchingManager._handle_critical_error
+
+    def note(manager: Any, error: Exception, *others: Any) -> None:
+        errors.append(error)
+        handle(manager, error, *others)
+
+    try:
+        with patch.object(ContinuousBatchingManager, "_handle_critical_error", note):
+            yield
+    finally:
+        if errors:
+            raise errors.pop(0)

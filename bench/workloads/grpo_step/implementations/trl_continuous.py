@@ -6,6 +6,7 @@ from unittest.mock import patch
 from transformers import ContinuousBatchingConfig
 from transformers.generation import ContinuousBatchingManager
 
+from bench.workloads.grpo_step.implementations import private
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
 from bench.workloads.grpo_step.interface import Stepped
@@ -37,16 +38,6 @@ class TrlContinuous(Trl):
         for weight in self.model.parameters():
             weight.data = weight.data.to(self.model.dtype)
         self.model.to = lambda *_, **__: self.model
-        generate = self.model.generate_batch
-
-        def generate_or_raise(*arguments: Any, **options: Any) -> Any:
-            """Its thread only logs a failure, which would then look like a wrong answer."""
-            results = generate(*arguments, **options)
-            if error := next((result.error for result in results.values() if result.error), None):
-                raise RuntimeError(error)
-            return results
-
-        self.model.generate_batch = generate_or_raise
 
     def __call__(self, prompts: list[list[int]], rewards: list[float]) -> Stepped:
         add_request, lengths = ContinuousBatchingManager.add_request, self.step.lengths
@@ -55,5 +46,8 @@ class TrlContinuous(Trl):
             options["max_new_tokens"] = lengths[int(request_id.removeprefix("req_"))]
             return add_request(manager, request_id=request_id, **options)
 
-        with patch.object(ContinuousBatchingManager, "add_request", add_with_length):
+        with (
+            patch.object(ContinuousBatchingManager, "add_request", add_with_length),
+            private.raising_batching_errors(),
+        ):
             return super().__call__(prompts, rewards)
