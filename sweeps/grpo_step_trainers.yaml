@@ -5,7 +5,8 @@ set:
   measure.warmup: 1
   measure.energy_s: 0
 parts:
-  - set: {model: qwen2_5_1_5b}
+  # Without checkpointing, four trainers would not fit in 80 GiB together.
+  - set: {model: qwen2_5_1_5b, only: [trl, trl_vllm, rlsweep]}
     grid:
       workload.checkpointing: [true, false]
   - set: {model: qwen3_4b, workload.lora_rank: 16, hardware.memory_limit_gib: 24}
