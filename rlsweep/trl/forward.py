@@ -74,10 +74,13 @@ def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile
                 input_ids=pack.tokens, position_ids=pack.positions, use_cache=False, pack=pack,
                 may_compile=may_compile,
             ).last_hidden_state[0, : len(pack.targets)]  # fmt: skip
+        weight = head.weight
+        if fp32_head:
+            hidden, weight = hidden.float(), weight.float()
         with torch.autocast(hidden.device.type, enabled=False) if fp32_head else nullcontext():
             logps, entropies = fused_logprobs(
-                hidden.float() if fp32_head else hidden, head.weight, pack.targets,
-                temperature=temperature, entropy=kwargs["entropy"], **head.keywords(),
+                hidden, weight, pack.targets, temperature=temperature, entropy=kwargs["entropy"],
+                **head.keywords(),
             )  # fmt: skip
         return pack.spread(logps), None if entropies is None else pack.spread(entropies)
 

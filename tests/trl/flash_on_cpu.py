@@ -1,12 +1,13 @@
 """PyTorch's variable-length FlashAttention operators for the CPU, written from their definition."""
 
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
 import torch
 
-from rlsweep.trl import attention
+from rlsweep.trl import attention, private
 
 
 def spans_of(query, key, starts, most, is_causal, scale, window_size_left, window_size_right):
@@ -62,13 +63,19 @@ def backward(
 
 
 @contextmanager
-def flash_on_cpu():
-    """The trainer takes its GPU path, and the dispatcher checks the calls against the schemas."""
+def flash_on_cpu(backend="eager"):
+    """The trainer takes its GPU path, but compiles with `backend`, since Inductor takes minutes."""
+    trace = partial(torch.compile, backend=backend, dynamic=False, fullgraph=True)
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")
     library.impl("_flash_attention_backward", backward, "CPU")
+    private.compiled.cache_clear()
     try:
-        with mock.patch.object(attention, "has_flash", return_value=True):
+        with (
+            mock.patch.object(attention, "has_flash", return_value=True),
+            mock.patch("torch.compile", lambda forward, **unused: trace(forward)),
+        ):
             yield
     finally:
         library._destroy()
+        private.compiled.cache_clear()

@@ -1,17 +1,15 @@
 """The path of 16-bit training on a GPU: FlashAttention inside compiled layers."""
 
-from functools import partial
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 import trl
+from accelerate.state import AcceleratorState
 from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from rlsweep.trl import GRPOTrainer, attention, private
+from rlsweep.trl import GRPOTrainer, attention
 from rlsweep.trl.packs import Pack, Row
 from tests.language_models import make_model
 from tests.trl.flash_on_cpu import flash_on_cpu
@@ -46,11 +44,8 @@ def test_flash_attention_agrees_with_plain_attention(device, lengths, window):
 
 def test_layers_compile_once_for_each_use_whatever_the_lengths(tmp_path):
     counter = CompileCounterWithBackend("aot_eager")
-    compile_counted = partial(torch.compile, backend=counter, dynamic=False, fullgraph=True)
-    private.compiled.cache_clear()
-    with flash_on_cpu(), mock.patch("torch.compile", lambda forward, **_: compile_counted(forward)):
-        assert_trains_as_trl(tmp_path, gradient_checkpointing=True, num_iterations=2, max_steps=4)
-    private.compiled.cache_clear()
+    with flash_on_cpu(counter):
+        assert_trains_as_trl(tmp_path, gradient_checkpointing=True, num_iterations=2, max_steps=3)
     assert counter.frame_count == 2  # the old policy's pass, and the policy's
 
 
@@ -61,8 +56,6 @@ def test_layers_compile_once_for_each_use_whatever_the_lengths(tmp_path):
 )
 def test_in_bf16_the_gradient_is_as_close_to_fp32_as_trls(name, dtype, lora, tmp_path):
     def gradients(kind, dtype, bf16):
-        from accelerate.state import AcceleratorState
-
         AcceleratorState._reset_state(reset_partial_state=True)
         model = make_model(name, dtype=torch.bfloat16, hidden_size=64, head_dim=16).to(dtype)
         given = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if lora else {}

@@ -31,9 +31,9 @@ def make_prompts(count=12):
     return Dataset.from_dict({"prompt": texts})
 
 
-def saved(folder):
+def saved(folder, **fields):
     """Returns a maker of models that have a folder, from which TRL loads its reference model."""
-    make_model().save_pretrained(folder / "model")
+    make_model(**fields).save_pretrained(folder / "model")
     return lambda: AutoModelForCausalLM.from_pretrained(folder / "model")
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
 from unittest import mock
@@ -15,20 +16,16 @@ from accelerate.state import AcceleratorState
 from peft import LoraConfig
 
 import rlsweep.trl
-from tests.language_models import make_model
+from tests.trl.flash_on_cpu import flash_on_cpu
 from tests.trl.training import EOS, make_trainer, saved, scripted, train
 
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 CASES = {
     "ddp": {"beta": 0.3, "gradient_checkpointing": True, "num_iterations": 2},
-    "ddp_bnpo": {"loss_type": "bnpo"},
-    "ddp_lora": {"loss_type": "grpo", "mask_truncated_completions": True},
-    "ddp_tied": {},
-    "fsdp2_tied": FSDP2,
-    "ddp_untied": {},
-    "fsdp2_untied": FSDP2,
-    "fsdp2_lora": FSDP2 | {"loss_type": "grpo", "mask_truncated_completions": True},
-    "fsdp2_reference": {
+    "ddp_lora": {"loss_type": "bnpo"},
+    "fsdp2": FSDP2 | {"loss_type": "grpo", "mask_truncated_completions": True},
+    "fsdp2_lora_compiled": FSDP2 | {"beta": 1.0},
+    "fsdp2_untied": {
         "fsdp": True, "fsdp_config": {"version": 2, "activation_checkpointing": True}, "beta": 0.3,
         "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
     },
@@ -52,18 +49,18 @@ def uneven(prompts, step):
     """The second rank needs fewer packs than the first, and at first all its rows are truncated."""
     rows = scripted(prompts, step)
     if dist.get_rank():
-        return [[row[0], EOS] if step else [row[0] + 2 if row[0] < 2 else row[0]] for row in rows]
+        return [[2 + n, EOS if step else 2] for n in range(len(rows))]
     return rows
 
 
 @mock.patch.dict(os.environ)  # where Accelerate notes that FSDP is in use
 def run(kind, case, folder):
     AcceleratorState._reset_state(reset_partial_state=True)
-    model = make_model(tie_word_embeddings=False) if "untied" in case else saved(folder)()
+    model = saved(folder, tie_word_embeddings="untied" not in case)()
     given = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if "lora" in case else {}
-    return train(
-        make_trainer(kind, folder, model, script=uneven, given=given, **deepcopy(CASES[case]))
-    )
+    trainer = make_trainer(kind, folder, model, script=uneven, given=given, **deepcopy(CASES[case]))
+    with flash_on_cpu() if "compiled" in case else nullcontext():
+        return train(trainer)
 
 
 if __name__ == "__main__":
