@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from copy import copy
 from typing import Any
 
 import trl
@@ -56,12 +56,8 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
         metrics: dict[str, Any] = self._metrics
         accelerator: Any = self.accelerator
         self._metrics = {mode: defaultdict(list) for mode in metrics}
-        self.accelerator = SimpleNamespace(
-            device=accelerator.device,
-            num_processes=accelerator.num_processes,
-            gather=lambda tensor: tensor,
-            reduce=lambda tensor, reduction: tensor,
-        )
+        self.accelerator = alone = copy(accelerator)
+        alone.gather = alone.reduce = lambda tensor, **unused: tensor
         try:
             yield
         finally:
