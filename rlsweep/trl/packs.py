@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlsweep.kernels.decode.batch import upload
+
 # Attention gathers a prompt's keys for each of its rows, and that copy has to stay small too.
 KEYS_PER_TOKEN = 4
 
@@ -120,7 +122,7 @@ class Pack:
         ]
 
         def joined(parts: Sequence[Ids]) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts)).to(device)
+            return upload(np.concatenate(parts), device)
 
         self.tokens, self.positions = joined(tokens)[None], joined(positions)[None]
         self.targets, self._places = joined([targets]), joined(places)
@@ -128,7 +130,7 @@ class Pack:
         starts = [np.cumsum([0, *map(len, spans)], dtype=np.int32) for spans in (tokens, keys)]
         # Where each span's queries and keys start. The host reads its own copy without waiting.
         self.host_starts = torch.from_numpy(np.stack(starts))
-        self.starts = self.host_starts.to(device, copy=True)
+        self.starts = upload(np.stack(starts), device)
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each target to `[rows, completion_width]`, with 0 for padding."""

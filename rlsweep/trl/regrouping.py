@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlsweep.kernels.decode.batch import upload
 from rlsweep.trl.scoring import PackedRows, Scores
 from rlsweep.trl.trl_private import Batch, HookedTrainer
 
@@ -55,21 +56,23 @@ def _train_on_generation(
 
     known = []
     for pack in packed.packs:
-        rows = torch.tensor(pack, device=accelerator.device)
+        is_last = pack is packed.packs[-1]
+        rows = upload(pack, accelerator.device)
         batch = {key: value[rows] if value.ndim else value for key, value in whole.items()}
-        syncs = always_syncs or (ends_step and pack is packed.packs[-1])
+        syncs = always_syncs or (ends_step and is_last)
         with nullcontext() if syncs else accelerator.no_sync(model):
             scores = packed.score(model, pack, entropy=True)
             with trainer.without_metrics():
                 loss = trainer.loss_of(scores, batch)
-            known.append(Scores(*torch.stack([*scores]).detach().to(metrics_device)))
+            known.append(Scores(*torch.stack([*scores]).detach()))
+            if is_last:
+                all_scores = torch.stack([*packed.in_order(known)]).to(metrics_device)
             is_mean = trainer.loss_type in MEANS_OVER_ROWS
             accelerator.backward(loss * len(pack) / micro_batch_rows if is_mean else loss)
 
     # TRL's metrics are means over its own micro-batches, so it evaluates each of those too.
     losses = []
-    parts = torch.stack([*packed.in_order(known)]).split(micro_batch_rows, 1)
-    for batch, part in zip(batches, parts, strict=True):
+    for batch, part in zip(batches, all_scores.split(micro_batch_rows, 1), strict=True):
         scores = Scores(*part[:, :, : batch["completion_ids"].shape[1]])
         losses.append(trainer.loss_of(scores, batch))
     return torch.stack(losses).sum()

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from math import nan
 from typing import Any
 
+import torch
 import trl
 from torch import Tensor
 from transformers import Trainer
@@ -52,12 +54,14 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
 
     @contextmanager
     def without_metrics(self) -> Iterator[None]:
-        """They are neither logged nor gathered, so each rank may have another number of rows."""
+        """Collectives give NaN on the host, so the loss waits for neither the device nor a rank."""
         metrics: dict[str, Any] = self._metrics
         accelerator: Any = self.accelerator
         self._metrics = {mode: defaultdict(list) for mode in metrics}
         self.accelerator = alone = copy(accelerator)
-        alone.gather = alone.reduce = lambda tensor, **unused: tensor
+        alone.gather = alone.reduce = lambda tensor, **_: torch.full(
+            tensor.shape, nan, device="cpu"
+        )
         try:
             yield
         finally:

@@ -79,7 +79,6 @@ REGROUPED = {
 }
 NOT_REGROUPED = {
     "bnpo": {"loss_type": "bnpo", **OFF_POLICY},
-    "top_entropy_quantile": {"top_entropy_quantile": 0.4},
     "entropy_bonus": {"entropy_coef": 0.5},
     "adaptive_entropy": {
         "use_adaptive_entropy": True,
@@ -121,7 +120,7 @@ def test_each_option_of_the_loss(case, tmp_path):
     assert list(trainer.fallbacks) == ([] if case in REGROUPED else ["batching"])
 
 
-@pytest.mark.parametrize("case", ["bnpo", "top_entropy_quantile", "entropy_bonus"])
+@pytest.mark.parametrize("case", ["bnpo", "entropy_bonus"])
 def test_regrouping_would_change_these_updates(case, tmp_path, monkeypatch):
     monkeypatch.setattr(regrouping, "why_rows_must_stay", lambda args: None)
     monkeypatch.setattr(regrouping, "MEANS_OVER_ROWS", ("bnpo",))
@@ -193,15 +192,19 @@ def test_a_step_whose_rows_are_all_masked(tmp_path):
     assert_trains_as_trl(tmp_path, given=given, mask_truncated_completions=True)
 
 
-def test_a_rollout_function_with_tokens_from_its_environment(tmp_path):
+@pytest.mark.parametrize("quantile", [1.0, 0.4])
+def test_a_rollout_function_with_tokens_from_its_environment(quantile, tmp_path):
     def rollout(prompts, trainer):
         ids = trainer.processing_class(prompts)["input_ids"]
         rows = scripted(ids, trainer.state.global_step)
-        masks = [[int(token % 3 > 0) for token in row] for row in rows]
+        # A group's first tokens tie in entropy, and rounding would decide a tie at the quantile.
+        masks = [[0] + [int(token % 3 > 0) for token in row[1:]] for row in rows]
         return {"prompt_ids": ids, "completion_ids": rows, "logprobs": None, "env_mask": masks}
 
-    trainer = assert_trains_as_trl(tmp_path, given=partial(dict, rollout_func=rollout))
-    assert trainer.fallbacks == {"generation": "rollout_func is given"}
+    given = partial(dict, rollout_func=rollout)
+    trainer = assert_trains_as_trl(tmp_path, given=given, top_entropy_quantile=quantile)
+    assert trainer.fallbacks["generation"] == "rollout_func is given"
+    assert ("batching" in trainer.fallbacks) == (quantile < 1)
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "sequence_mask"])
