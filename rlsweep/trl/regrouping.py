@@ -35,8 +35,8 @@ def train_on(trainer: HookedTrainer, model: Any, batches: Sequence[Batch]) -> Te
     generations: dict[int, list[Batch]] = {}
     for batch in batches:  # those of one generation share the very tensor that counts its tokens
         generations.setdefault(id(batch["num_items_in_batch"]), []).append(batch)
-    *earlier, last = generations.values()
-    losses = [_train_on_generation(trainer, model, own, own is last) for own in (*earlier, last)]
+    *_, last = parts = generations.values()
+    losses = [_train_on_generation(trainer, model, own, own is last) for own in parts]
     return torch.stack(losses).sum().to(trainer.accelerator.device)
 
 
@@ -64,9 +64,9 @@ def _train_on_generation(
             scores = packed.score(model, pack, entropy=True)
             with trainer.without_metrics():
                 loss = trainer.loss_of(scores, batch)
-            known.append(Scores(*torch.stack([*scores]).detach()))
+            known.append(Scores(*scores.stacked()))
             if is_last:
-                all_scores = torch.stack([*packed.in_order(known)]).to(metrics_device)
+                all_scores = packed.in_order(known).stacked().to(metrics_device)
             is_mean = trainer.loss_type in MEANS_OVER_ROWS
             accelerator.backward(loss * len(pack) / micro_batch_rows if is_mean else loss)
 

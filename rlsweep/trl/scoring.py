@@ -17,6 +17,11 @@ class Scores(NamedTuple):
     logps: Tensor
     entropies: Tensor | None
 
+    def stacked(self) -> Tensor:
+        """Both in one tensor, without their graph."""
+        assert self.entropies is not None
+        return torch.stack([self.logps, self.entropies]).detach()
+
 
 class PackedRows:
     """A batch as packs. None has more tokens than `micro_batch_rows` of the padded rows have.

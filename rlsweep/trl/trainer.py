@@ -33,7 +33,7 @@ class GRPOTrainer(HookedTrainer):
         fallbacks: for each of "generation", "scoring" and "batching" that is TRL's own, why.
     """
 
-    @wraps(trl.GRPOTrainer.__init__, assigned=())  # for its signature
+    @wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if ".".join(trl.__version__.split(".")[:2]) not in TESTED_RELEASES:
             warnings.warn(

@@ -35,6 +35,10 @@ class _BeneathTrl(Trainer):
 class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
     """TRL's trainer, with hooks. Where one returns None, TRL's own code runs."""
 
+    args: Any
+    model: Any
+    _metrics: dict[str, Any]
+
     def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
         raise NotImplementedError
 
@@ -54,8 +58,8 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
 
     @contextmanager
     def without_metrics(self) -> Iterator[None]:
-        """Collectives give NaN on the host, so the loss waits for neither the device nor a rank."""
-        metrics: dict[str, Any] = self._metrics
+        """Collectives give NaN on the host, so the loss waits for no device or rank."""
+        metrics = self._metrics
         accelerator: Any = self.accelerator
         self._metrics = {mode: defaultdict(list) for mode in metrics}
         self.accelerator = alone = copy(accelerator)
