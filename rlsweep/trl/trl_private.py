@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from copy import copy
+from math import nan
 from typing import Any
 
+import torch
 import trl
 from torch import Tensor
 from transformers import Trainer
@@ -33,6 +35,10 @@ class _BeneathTrl(Trainer):
 class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
     """TRL's trainer, with hooks. Where one returns None, TRL's own code runs."""
 
+    args: Any
+    model: Any
+    _metrics: dict[str, Any]
+
     def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
         raise NotImplementedError
 
@@ -52,15 +58,13 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
 
     @contextmanager
     def without_metrics(self) -> Iterator[None]:
-        """They are neither logged nor gathered, so each rank may have another number of rows."""
-        metrics: dict[str, Any] = self._metrics
+        """Collectives give NaN on the host, so the loss waits for no device or rank."""
+        metrics = self._metrics
         accelerator: Any = self.accelerator
         self._metrics = {mode: defaultdict(list) for mode in metrics}
-        self.accelerator = SimpleNamespace(
-            device=accelerator.device,
-            num_processes=accelerator.num_processes,
-            gather=lambda tensor: tensor,
-            reduce=lambda tensor, reduction: tensor,
+        self.accelerator = alone = copy(accelerator)
+        alone.gather = alone.reduce = lambda tensor, **_: torch.full(
+            tensor.shape, nan, device="cpu"
         )
         try:
             yield
