@@ -44,7 +44,7 @@ class _Gaps(NamedTuple):
 
     @property
     def whole(self) -> float:
-        return self._share(self.squared.sum()) ** 0.5
+        return math.sqrt(self._share(self.squared.sum()))
 
     @property
     def by_tensor(self) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from accelerate.state import AcceleratorState
-from transformers.generation import ContinuousBatchingManager
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 # The methods of TRL's trainer that generate, and that also score what was generated.
 GENERATE, GENERATE_AND_SCORE = "_generate", "_generate_and_score_completions"

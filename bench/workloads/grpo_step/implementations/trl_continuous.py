@@ -4,7 +4,7 @@ from typing import Any
 from unittest.mock import patch
 
 from transformers import ContinuousBatchingConfig
-from transformers.generation import ContinuousBatchingManager
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from bench.workloads.grpo_step.implementations import private
 from bench.workloads.grpo_step.implementations.pool import pool_blocks

@@ -52,7 +52,8 @@ class TrlVllm(Trl):
 
         def start(**options: Any) -> Any:
             if not dist.is_initialized():  # vLLM's own group would listen on a port
-                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+                store = dist.HashStore()  # type: ignore[attr-defined]
+                dist.init_process_group("gloo", store=store, rank=0, world_size=1)
             self._llm = vllm.LLM(**options | settings)
             return self._llm
 
