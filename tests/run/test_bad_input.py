@@ -14,7 +14,7 @@ CASES = [
     ("workload.implementations.fussed.chunk_tokens=8", "workload.implementations.fused"),
     ("model=qwen3_4", "model=qwen3_4: unknown option; did you mean qwen3_4b?"),
     ("model=Qwen3_4B", "did you mean qwen3_4b?"),
-    ("workload=grpo", "did you mean grpo_loss?"),
+    ("workload=grpo", "did you mean grpo_loss or grpo_step?"),
     ("hardware=gpu", "single_gpu"),
     ("measure=fast", "choose from quick, standard, thorough"),
     ("workload.loss_type=dpao", "did you mean dapo?"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
+from trl import GRPOConfig
 
 from bench.core.check import explain_failures
 from bench.core.errors import InputError
@@ -15,6 +16,7 @@ from bench.workloads.decoding.model import transformers_config
 from bench.workloads.grpo_step.implementations.ours import Rlsweep
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.trl_continuous import TrlContinuous
+from bench.workloads.grpo_step.implementations.trl_trainer import Trl
 from bench.workloads.grpo_step.implementations.trl_vllm import TrlVllm
 from bench.workloads.grpo_step.policy import trained_weights
 from tests.language_models import save_checkpoint
@@ -151,6 +153,18 @@ def test_trainers_in_one_process_keep_their_own_precision():
         trainer.reset()
         found.append(problem.check(problem.prepare(trainer)())["gradient"].passes)
     assert found == [True, False]
+
+
+def test_a_machine_with_several_gpus_trains_on_one(monkeypatch):
+    def sees_eight(*arguments, **options):
+        config = GRPOConfig(*arguments, **options)
+        config._n_gpu = 8
+        return config
+
+    monkeypatch.setattr(f"{Trl.__module__}.GRPOConfig", sees_eight)
+    trainer = Trl()
+    trainer.setup(*step_problem().setup_arguments())
+    assert trainer.trainer.args.train_batch_size == trainer.step.micro_batch
 
 
 def test_set_up_sends_no_telemetry_and_leaves_the_optimizers_state(monkeypatch):

@@ -19,6 +19,12 @@ class _Started(Exception):
     """`train` has prepared everything, and is about to run its first epoch."""
 
 
+def on_one_device(arguments: Any) -> Any:
+    """transformers would use every GPU that it sees, and TRL refuses that."""
+    arguments._n_gpu = min(1, arguments.n_gpu)
+    return arguments
+
+
 def start_training(trainer: Any) -> Callable[[], None]:
     """Runs `train` up to its loop, and returns a function that runs one epoch of that loop.
 

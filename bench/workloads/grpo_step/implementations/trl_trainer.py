@@ -43,10 +43,11 @@ class Trl:
             private.copying_for_reference(model),
             self.building(model),
         ):
+            config = GRPOConfig(self._folder.name, **self.settings(model) | self._options)
             self.trainer = self._make_trainer(
                 model,
                 reward_funcs=self._feed.reward,
-                args=GRPOConfig(self._folder.name, **self.settings(model) | self._options),
+                args=private.on_one_device(config),
                 train_dataset=self._feed.dataset,
                 processing_class=_tokenizer(model.config.get_text_config().vocab_size),
                 peft_config=lora_config(step.lora_rank),
