@@ -33,6 +33,7 @@ os.environ["RLSWEEP_LOCK_DIR"] = LOCKS.name
 
 # These interpret or compile kernels, run whole models, or start a browser or a simulation.
 SLOW_FILES = re.compile(
+    r"trl/test_(?!packs)|workloads/test_grpo_step|"
     r"kernels/test_(?!packer)|workloads/test_(packing_(?!lengths)|decoding_)|test_browser|_rates\.py"
 )
 

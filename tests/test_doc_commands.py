@@ -30,6 +30,8 @@ SMALL_CASES = {
     "grpo_loss": "hardware=cpu seq_len=4k batch_size=1 workload.implementations.liger.compiled=no",
     "rollout": "hardware=cpu only=graph workload.new_tokens=2",
     "generation": "hardware=cpu only=graph seq_len=4 batch_size=1",
+    "grpo_step": "hardware=cpu only=rlsweep workload.num_prompts=1 workload.micro_batch=1 "
+    "batch_size=2 workload.prompt_len=2 workload.new_tokens=2",
     "tp_qknorm": "hardware=multi_cpu hardware.world_size=2 only=three_step batch_size=1",
     "sequence_packing": "hardware=cpu_mesh hardware.mesh=[1,1] only=packed batch_size=1 "
     "model.num_hidden_layers=1 workload.lengths=my_lengths.csv",
@@ -45,7 +47,9 @@ def shrunk(words, point):
     if point.workload.name == "grpo_loss":
         named = re.search(r"(?:implementations\.|only=)(\w+)", " ".join(words))
         small.append(f"only={named[1] if named else '[fused,liger]'}")
-    if point.find_max:
+    if point.workload.name == "grpo_step":
+        small.append("find_max=null")  # test_find_max.py searches over such a setting
+    elif point.find_max:
         small += ["only=eager", "seq_len=16", "hardware.memory_limit_gib=0.001"]
     kept = [word for word in words if not word.startswith("hydra.launcher.")]
     return [*kept, *small, *["model=tiny"] * (point.model.id is None)]
