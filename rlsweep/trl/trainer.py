@@ -153,8 +153,8 @@ class GRPOTrainer(HookedTrainer):
         """The micro-batches of an optimizer step wait for its last one, and then run together."""
         if "batching" in self.fallbacks:
             return None
-        if not (self._waiting and model.training):  # this walks the whole model, so it is done once
-            model.train()
+        if not (self._waiting and self.model.training):
+            model.train()  # it walks the whole model, so later micro-steps skip it
             getattr(self.optimizer, "train", lambda: None)()
         self._waiting.append(next_batch())
         # A stream that runs out can leave a step with fewer micro-batches and no update.
