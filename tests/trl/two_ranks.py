@@ -54,9 +54,8 @@ def uneven(prompts, step):
 
 
 @mock.patch.dict(os.environ)  # where Accelerate notes that FSDP is in use
-def run(kind, case, folder):
+def run(kind, case, folder, model):
     AcceleratorState._reset_state(reset_partial_state=True)
-    model = saved(folder, tie_word_embeddings="untied" not in case)()
     given = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if "lora" in case else {}
     trainer = make_trainer(kind, folder, model, script=uneven, given=given, **deepcopy(CASES[case]))
     with flash_on_cpu() if "compiled" in case else nullcontext():
@@ -65,10 +64,13 @@ def run(kind, case, folder):
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    # Once there is a process group, transformers saves only on the first rank.
+    own = folder / str(rank)
+    models = {case: saved(own / case, tie_word_embeddings="untied" not in case) for case in CASES}
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     gc.collect = lambda *_: 0
     allow_fsdp_on_cpus()
     kinds = (rlsweep.trl.GRPOTrainer, trl.GRPOTrainer)
-    runs = {case: [run(kind, case, folder / str(rank)) for kind in kinds] for case in CASES}
+    runs = {case: [run(kind, case, own, models[case]()) for kind in kinds] for case in CASES}
     torch.save(runs, folder / f"runs_{rank}.pt")
     dist.destroy_process_group()
