@@ -38,10 +38,11 @@ NEMOTRON = SIZES | {
 
 @pytest.fixture
 def point_of(tmp_path):
-    def plan(config, *overrides):
+    def plan(config, *overrides, workload="generation"):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        usual = ["workload=generation", "model=hf", f"model.id={tmp_path}", "dtype=fp32"]
-        sizes = ["seq_len=8", "batch_size=2", "workload.new_tokens=3"]
+        usual = [f"workload={workload}", "model=hf", f"model.id={tmp_path}", "dtype=fp32"]
+        prompt = "seq_len=8" if workload == "generation" else "workload.prompt_len=8"
+        sizes = [prompt, "batch_size=2", "workload.new_tokens=3"]
         return plan_points([*usual, *sizes, *overrides], multirun=False)[0].point
 
     return plan
@@ -102,9 +103,10 @@ def test_the_floor_reads_what_is_in_each_window_and_each_rows_state(window):
     assert work.bytes_resident == pytest.approx(1000 + max(held), abs=3)
 
 
-def test_a_model_whose_reads_are_unknown_has_no_floor_but_its_weights_count(point_of):
+@pytest.mark.parametrize("workload", ["generation", "grpo_step"])
+def test_a_model_whose_reads_are_unknown_has_no_floor_but_its_weights_count(point_of, workload):
     chunked = {"model_type": "llama4_text", "attention_chunk_size": 4, "intermediate_size_mlp": 8}
-    point = point_of(SIZES | chunked)
+    point = point_of(SIZES | chunked, workload=workload)
     work = point.workload.work(point)
     assert work.floor_ms(Ceilings(1, 1, 1)) == 0
     assert work.bytes_resident > 4 * 2 * 16 * MLP

@@ -1,6 +1,8 @@
 import copy
+import gc
 import os
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -182,6 +184,10 @@ def test_set_up_sends_no_telemetry_and_leaves_the_optimizers_state(monkeypatch):
     assert len(sent) == 1
 
 
+class Platform:
+    _global_graph_pool = None
+
+
 class StandInForVllm:
     """As much of `vllm.LLM` as TRL uses, with weights of its own that start at random."""
 
@@ -192,7 +198,10 @@ class StandInForVllm:
         self.llm_engine = SimpleNamespace(
             model_executor=SimpleNamespace(driver_worker=worker),
             engine_core=SimpleNamespace(shutdown=dist.destroy_process_group),
+            _finalizer=weakref.finalize(self, self.own.zero_grad),
         )
+        assert Platform._global_graph_pool is None, "the last engine's pool is dead"
+        Platform._global_graph_pool = object()
 
     def load_weights(self, weights):
         assert not self.own.load_state_dict(dict(weights), strict=False).unexpected_keys
@@ -225,6 +234,9 @@ def vllm(monkeypatch, tmp_path):
     module = SimpleNamespace(LLM=StandInForVllm, ModelRegistry=registry)
     monkeypatch.setitem(sys.modules, "vllm", module)
     monkeypatch.setitem(sys.modules, "vllm.envs", SimpleNamespace(VLLM_CACHE_ROOT=tmp_path))
+    platforms = SimpleNamespace(current_platform=Platform())
+    monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+    monkeypatch.setattr(Platform, "_global_graph_pool", None)
     names = {"is_vllm_available": lambda min_version=None: not min_version, "LLM": None}
     for name, value in (names | {"SamplingParams": Params}).items():
         monkeypatch.setattr(f"trl.generation.vllm_generation.{name}", value, raising=False)
@@ -236,6 +248,19 @@ def test_trl_sends_the_engine_each_calls_weights_and_lengths(vllm, lora_rank):
     problem = step_problem(*MANY_TOKENS[1:], f"workload.lora_rank={lora_rank}")
     assert complaints(problem, TrlVllm(**UNPADDED)) == ""
     assert not dist.is_initialized() and "RANK" not in os.environ
+
+
+def test_an_engine_can_start_again_and_the_first_is_freed_in_one_collection(vllm):
+    def start_and_close():
+        trainer = TrlVllm(**UNPADDED)
+        trainer.setup(*step_problem().setup_arguments())
+        weights = weakref.ref(trainer._llm.own)
+        trainer.close()
+        return weights
+
+    engines = [start_and_close(), start_and_close()]
+    gc.collect()
+    assert [weights() for weights in engines] == [None, None]
 
 
 def test_an_engine_with_stale_weights_is_caught(vllm):

@@ -10,6 +10,8 @@ def step_work(shape: Shape, value_bytes: int, step: Step) -> Work:
     """Nothing is padded or recomputed, and a group's prompt is computed once in each pass."""
     prompts = [step.prompt_len] * step.rows
     generation = decoding_work(shape, value_bytes, prompts, step.lengths, step.group_size, False)
+    if not shape.is_exact:
+        return Work(0, 0, generation.bytes_resident, generation.counts)
     forward_flops = generation.flops  # the same tokens, whether one at a time or all at once
     weight_bytes = shape.parameters * value_bytes
     trained_bytes = _adapter_parameters(shape, step.lora_rank) * value_bytes or weight_bytes
@@ -28,7 +30,7 @@ def step_work(shape: Shape, value_bytes: int, step: Step) -> Work:
         flops=sum(phase.flops for phase in phases.values()),
         bytes_moved=sum(phase.bytes_moved for phase in phases.values()),
         bytes_resident=weight_bytes + copies * trained_bytes,
-        counts={"tokens": sum(step.lengths)},
+        counts=generation.counts,
         phases=phases,
     )
 

@@ -23,6 +23,7 @@ from bench.workloads.decoding.implementations.engine import (
     unpadded,
     weight_bytes,
 )
+from bench.workloads.decoding.implementations.vllm_private import shut_down
 from bench.workloads.decoding.interface import Completions, Request
 
 BLOCK_TOKENS = 16  # vLLM's default on a GPU
@@ -91,7 +92,7 @@ class Vllm:
 
     def close(self) -> None:
         if self._llm is not None:
-            self._llm.llm_engine.engine_core.shutdown()
+            shut_down(self._llm)
             self._llm = None
 
 

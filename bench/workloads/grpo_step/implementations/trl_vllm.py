@@ -11,6 +11,7 @@ import torch.distributed as dist
 from bench.core.errors import Unavailable
 from bench.workloads.decoding.implementations.engine import block_bytes
 from bench.workloads.decoding.implementations.vllm_engine import BLOCK_TOKENS, config_folder
+from bench.workloads.decoding.implementations.vllm_private import shut_down
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.timeline import SYNC
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
@@ -81,6 +82,6 @@ class TrlVllm(Trl):
 
     def close(self) -> None:
         if self._llm is not None:
-            self._llm.llm_engine.engine_core.shutdown()
+            shut_down(self._llm)
             self._llm = None
         super().close()
