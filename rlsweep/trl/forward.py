@@ -1,7 +1,8 @@
 """Teaches a transformers model to score a pack, with its own layers and our head."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -89,13 +90,18 @@ def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile
         layer.forward = MethodType(_layer_forward, layer)
 
 
-def _layer_forward(
-    layer: Any, hidden: Tensor, *args: Any, may_compile: bool = False, **kwargs: Any
-) -> Any:
-    forward, pack = type(layer).forward, kwargs.get("pack")
-    if pack is None:
-        return forward(layer, hidden, *args, **kwargs)
-    dtype = attention.compute_dtype(hidden)
+def _layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("pack") is None:
+        return type(layer).forward(layer, *args, **kwargs)
+    forward, checkpoint = private.split_checkpointing(layer)
+    return checkpoint(partial(_run_on_pack, forward, layer, **kwargs), *args)
+
+
+def _run_on_pack(
+    forward: Callable[..., Any], layer: Any, hidden: Tensor, *args: Any, may_compile: bool,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    pack, dtype = kwargs["pack"], attention.compute_dtype(hidden)
     use_flash = attention.has_flash(hidden.device, dtype, layer.self_attn.head_dim)
     if use_flash and may_compile:
         forward = private.compiled(forward)

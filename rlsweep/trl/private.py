@@ -1,5 +1,7 @@
 """The private parts of PyTorch and transformers that the trainer uses."""
 
+import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -73,6 +75,21 @@ def attention_set_to(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
+
+
+def split_checkpointing(layer: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Returns the layer's bare forward function, and the function to run it through.
+
+    Older releases of transformers checkpoint the layer's whole call, and newer ones wrap its
+    `forward`. Our attention and compilation must be inside the part that is recomputed.
+    """
+    outer = type(layer).forward
+    bare = inspect.unwrap(outer, stop=lambda f: f.__code__.co_name != "forward_with_checkpointing")
+    is_on = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+    return (
+        bare,
+        layer._gradient_checkpointing_func if is_on and bare is not outer else operator.call,
+    )
 
 
 def generation_defaults() -> dict[str, Any]:

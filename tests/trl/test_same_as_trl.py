@@ -1,6 +1,7 @@
 """Given the same completions, our trainer makes TRL's updates and logs TRL's metrics."""
 
-from functools import partial
+import inspect
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import pytest
@@ -255,3 +256,25 @@ def test_a_subclass_with_its_own_loss_keeps_its_micro_batches(tmp_path):
 def test_other_models_are_scored_by_trl(name, fields, why, tmp_path):
     trainer = assert_trains_as_trl(tmp_path, partial(make_model, name, **fields), max_steps=1)
     assert why in trainer.fallbacks["scoring"]
+
+
+def test_layers_that_checkpoint_in_their_forward_as_in_newer_transformers(tmp_path, monkeypatch):
+    layer, recomputed = type(make_model().model.layers[0]), []
+    forward = inspect.unwrap(layer.forward)
+
+    @wraps(forward)
+    def forward_with_checkpointing(self, *args, **kwargs):
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            return self._gradient_checkpointing_func(partial(forward, self, **kwargs), *args)
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(layer, "forward", forward_with_checkpointing)
+    monkeypatch.setattr(layer, "__call__", torch.nn.Module.__call__)
+    trainer = assert_trains_as_trl(tmp_path, gradient_checkpointing=True)
+    assert trainer.fallbacks == {}
+
+    first, last = trainer.model.model.layers[0], trainer.model.model.norm
+    first.input_layernorm.register_forward_hook(lambda *unused: recomputed.append(1))
+    last.register_forward_hook(lambda *unused: recomputed.append(-1))
+    trainer.train()
+    assert recomputed.count(1) == 2 * recomputed.count(-1) > 0
