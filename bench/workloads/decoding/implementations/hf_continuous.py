@@ -21,6 +21,11 @@ FLASH = "flash_attention_2"
 NO_EOS = -1
 MAX_BATCH_TOKENS = 8192
 POLL_S = 1.0  # how soon a dead engine is noticed
+# transformers 5.18 renamed this setting.
+BLOCK_KEY = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
+BLOCK_TOKENS: int = getattr(ContinuousBatchingConfig, BLOCK_KEY)
+# transformers replaces SDPA by flash-attn, unless a setting forbids it or, before 5.19, a prefix.
+HAS_SWITCH = hasattr(ContinuousBatchingConfig, "auto_switch_to_flash")
 
 
 class ContinuousBatching:
@@ -45,8 +50,8 @@ class ContinuousBatching:
                 "flash-attn is not installed: pip install --no-build-isolation flash-attn, "
                 "or give the entry attention=sdpa"
             )
-        own = with_attention(model, f"paged|{attention}")
-        block_tokens = self._options.get("block_size", ContinuousBatchingConfig.block_size)
+        own = with_attention(model, attention if HAS_SWITCH else f"paged|{attention}")
+        block_tokens = self._options.get(BLOCK_KEY, BLOCK_TOKENS)
         row_blocks = (request.prompt_tokens + request.new_tokens) // block_tokens + 2
         row_blocks += row_blocks % 2  # as transformers rounds it for flash-attn's block table
         settings: dict[str, Any] = {
@@ -55,6 +60,7 @@ class ContinuousBatching:
             "max_blocks_per_request": row_blocks if "flash" in attention else 0,
             "return_logprobs": True,
             "seed": request.seed,
+            **({"auto_switch_to_flash": False} if HAS_SWITCH else {}),
         } | self._options
         self.pool_bytes = settings["num_blocks"] * block_bytes(model, block_tokens)
         generation = GenerationConfig(

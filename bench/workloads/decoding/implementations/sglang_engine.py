@@ -65,6 +65,7 @@ class Sglang:
             "max_running_requests": request.batch_size,
             "max_total_tokens": blocks * BLOCK_TOKENS,
             "stream_interval": request.new_tokens,  # a row is sent once, when it has ended
+            "sleep_on_idle": True,  # or its scheduler keeps a core busy while the peers are timed
             "random_seed": request.seed,
         } | (ON_A_CPU if self._device.type == "cpu" else {})
         self._bytes_before = _gpu_bytes_outside_pytorch(self._device)

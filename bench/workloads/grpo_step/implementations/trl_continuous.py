@@ -3,15 +3,13 @@
 from typing import Any
 from unittest.mock import patch
 
-from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
+from bench.workloads.decoding.implementations.hf_continuous import BLOCK_TOKENS, MAX_BATCH_TOKENS
 from bench.workloads.grpo_step.implementations import private
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.trl_trainer import Trl
 from bench.workloads.grpo_step.interface import Stepped
-
-MAX_BATCH_TOKENS = 8192
 
 
 class TrlContinuous(Trl):
@@ -20,11 +18,11 @@ class TrlContinuous(Trl):
         self._pool_gib = pool_gib
 
     def settings(self, model: Any) -> dict[str, Any]:
-        step, block_tokens = self.step, ContinuousBatchingConfig.block_size
+        step = self.step
         return super().settings(model) | {
             "use_transformers_continuous_batching": True,
             "transformers_continuous_batching_config": {
-                "num_blocks": pool_blocks(model, step, block_tokens, self._pool_gib, copies=0),
+                "num_blocks": pool_blocks(model, step, BLOCK_TOKENS, self._pool_gib, copies=0),
                 "max_batch_tokens": min(MAX_BATCH_TOKENS, step.rows * step.prompt_len),
                 "max_memory_percent": 1.0,  # the two sizes decide
             },
