@@ -150,3 +150,12 @@ def test_the_summary_lists_every_failure_with_its_log(desk):
     for line, sign in zip(failures, signs.values(), strict=True):
         assert sign in (desk.folder / line.partition("Log: ")[2]).read_text()
     assert (done.returncode, [status for *_, status in desk.ran()].count("ok")) == (1, 5)
+
+
+def test_a_launch_stopped_before_its_first_time_does_not_say_that_nothing_can_run(desk):
+    note, lacking = desk.plant("hangs-1"), doubling("lacking", requires="[no-such-one]")
+    with desk.start(FRAGILE, lacking, "only=[lacking,fragile]", "seed=1") as launcher:
+        wait_until(note.read_text)
+        launcher.terminate()
+        stopped = desk.finish(launcher)
+    assert "unavailable" in stopped.stdout and "Nothing could run" not in stopped.stdout

@@ -46,7 +46,7 @@ class Summary:
             return code
         with suppress(OSError):  # stdout may be a file on the disk that is full
             if self.folder.exists():
-                self._show()
+                self._show(is_whole=False)
             for line in self.unfinished:
                 say(line)
         words = [word for word in self.argv[1:] if override_key(word) != "resume"]
@@ -55,7 +55,7 @@ class Summary:
             print(f"{cause} To resume: {command}", file=sys.stderr)
         return code
 
-    def _show(self) -> int:
+    def _show(self, is_whole: bool = True) -> int:
         shown: list[Result] = []
         statuses: Counter[Status] = Counter()
         failures, failed, advice = [], False, None
@@ -82,7 +82,7 @@ class Summary:
             say(f"Rows: {tally}." + f" For the table: {table}" * self.is_stored)
         for line in filter(None, [advice, *failures]):
             say(line)
-        if set(statuses) == {Status.UNAVAILABLE}:
+        if is_whole and set(statuses) == {Status.UNAVAILABLE}:
             failed = True
             say(f"Nothing could run here; {command_line('doctor')} says what can.")
         where = short_path(self.folder.parent if self.earlier else self.folder)
