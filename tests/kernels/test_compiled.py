@@ -22,7 +22,11 @@ SCALAR = {"evaluate", "gather_known", "order_rows", "write_scores"}
 WIDE_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor)|ld\.global\S*\.v\d\.b(32|64)|load_dwordx\d")
 ASYNC_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor\S*\.shared\S*\.global)")
 # Where a pipeline has to be shortened. Nothing is on an H100, for which the tilings were tuned.
-SHORTENED = {"sm_89": ["_attend_tile"], "gfx942": ["_attend_tile", "_expand", "_project"]}
+SHORTENED = {
+    "sm_89": ["_attend_tile", "_project"],
+    "sm_120": ["_project"],
+    "gfx942": ["_attend_tile", "_expand", "_project"],
+}
 
 
 def launched_kernels():

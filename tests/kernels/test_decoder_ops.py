@@ -64,7 +64,7 @@ def projection(noise, widths, inputs, biased=False, rank=0):
     ],
 )
 def test_project(noise, rows, widths, biased, rank):
-    arguments = (noise(rows, 600), projection(noise, widths, 600, biased, rank))
+    arguments = (noise(rows, 792), projection(noise, widths, 792, biased, rank))
     parts = triton_ops.project(*arguments)
     assert_near(parts.sum(0), torch_ops.project(*in_fp32(*arguments))[0], arguments[0].dtype)
     assert len(parts) > 1 or rows > 64

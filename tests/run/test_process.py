@@ -21,7 +21,7 @@ def test_help_lists_groups_and_loads_nothing_heavy():
         [sys.executable, "-X", "importtime", "launch.py", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0
-    groups = ("generation, grpo_loss, rollout", "measure: quick, standard, thorough")
+    groups = ("generation, grpo_loss, grpo_step", "measure: quick, standard, thorough")
     for line in (*groups, "-m seq_len=4096"):
         assert line in done.stdout
     lines = done.stdout.splitlines()

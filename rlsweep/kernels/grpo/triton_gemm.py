@@ -196,5 +196,6 @@ def _exponentiate(
         columns = tl.arange(0, WIDTH)[None, :]
         offsets = tl.arange(0, inside.shape[0])[:, None] * PITCH + columns
         places = exps + (tl.cast(row, tl.int64) * PITCH + column) + offsets
-        tl.store(places, stored, inside[:, None] & (columns < PITCH - column))
+        room = tl.cast(PITCH, tl.int32) - column  # Triton 3.8's interpreter needs the cast.
+        tl.store(places, stored, inside[:, None] & (columns < room))
     return tl.sum(values, 1)
