@@ -12,7 +12,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[grpo-loss,decoding,sequence-packing,slurm,trl,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[trl,grpo-loss,decoding,sequence-packing,slurm,dev]'
 	@# On all cores, unlike pip. A few files are for newer Pythons, and fail.
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib bench rlsweep 2>/dev/null || true
 	touch $@

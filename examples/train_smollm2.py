@@ -1,6 +1,6 @@
 """Teaches SmolLM2-135M-Instruct to answer a sum with the number alone.
 
-    pip install 'rlsweep[trl]'
+    pip install '.[trl]'
     python examples/train_smollm2.py [--lora] [--steps 60]
 
 With `from trl import ...` in place of `from rlsweep.trl import ...`, it is a script for TRL.

@@ -3,7 +3,7 @@ set:
   workload: rollout
   workload.temperature: 1.0
   workload.score_rows: 0
-  only: [graph, vllm, hf_continuous]
+  only: [graph, vllm, sglang, hf_continuous]
   measure.samples: 6
   measure.warmup: 1
 parts:

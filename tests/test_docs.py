@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,10 @@ import pytest
 from bench.report.glossary import FLAG_MEANINGS
 from bench.run.plan import plan_points
 from tests.doc_examples import example_file
+from tests.language_models import make_model
+from tests.trl.training import make_tokenizer
+
+PAGES = [Path("README.md"), Path("CONTRIBUTING.md"), *Path("docs").glob("*.md")]
 
 
 def write_example(page, folder):
@@ -98,3 +103,40 @@ def test_the_example_of_measure_runs(tmp_path):
     (tmp_path / "norms.py").write_text(example_file("measure.md", "# norms.py"))
     out = subprocess.check_output([sys.executable, "norms.py"], cwd=tmp_path, text=True)
     assert out.count(" ok ") == 4
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    for part in (make_tokenizer(), make_model("llama")):
+        part.save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+@pytest.mark.slow
+def test_the_readmes_snippets_run(checkpoint, tmp_path, monkeypatch):
+    measuring, training = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    Path("measuring.py").write_text(measuring)
+    assert subprocess.check_output([sys.executable, "measuring.py"], text=True).count(" ok ") == 4
+    exec(training.replace("HuggingFaceTB/SmolLM2-135M-Instruct", checkpoint), names := {})
+    assert (names["trainer"].state.global_step, names["trainer"].fallbacks) == (2, {})
+
+
+def test_the_example_of_an_own_loop_trains_on_a_varied_group(checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["own_loop.py", checkpoint])
+    names = runpy.run_path("examples/own_loop.py")
+    assert len(names["drawn"].tokens.unique(dim=0)) > 1
+    assert not names["model"].lm_head.weight.float().cpu().equal(make_model("llama").lm_head.weight)
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    def anchors(page):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        headings = re.findall(r"^#+ (.*)", prose, re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, anchor)
+    assert [page for page in PAGES[1:] if f"({page})" not in PAGES[0].read_text()] == []

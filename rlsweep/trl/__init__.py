@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if not find_spec("trl"):
-    raise ModuleNotFoundError("rlsweep.trl needs TRL: pip install 'rlsweep[trl]'", name="trl")
+    raise ModuleNotFoundError("rlsweep.trl needs TRL: pip install 'trl>=1.20'", name="trl")
 
 from trl import GRPOConfig
 

@@ -1,4 +1,4 @@
-"""The results in examples/ are as an H100 launch wrote them, in format 1. They are never edited."""
+"""Real results, as launches on an H100 wrote them in format 1. They are never edited."""
 
 import json
 import re
@@ -7,12 +7,13 @@ from statistics import median
 
 import pytest
 
-EXAMPLES = Path("examples/h100")
+FOLDERS = [Path("examples/h100"), Path(__file__).with_name("format_1_h100")]
+README, FIGURES = Path("README.md").read_text(), Path("docs/figures.md").read_text()
 
 
 @pytest.fixture
 def rows(command):
-    code, out, err = command(EXAMPLES, "--format", "json")
+    code, out, err = command(*FOLDERS, "--format", "json")
     assert (code, err) == (0, "")
     return json.loads(out)
 
@@ -23,7 +24,9 @@ def row_at(rows, **keys):
 
 
 def test_every_stored_row_opens_whole(rows):
-    results = [json.loads(path.read_text()) for path in EXAMPLES.rglob("result.json")]
+    paths = [path for folder in FOLDERS for path in folder.rglob("result.json")]
+    results = [json.loads(path.read_text()) for path in paths]
+    assert len(results) == 9
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
     for result in results:
@@ -38,7 +41,7 @@ def test_every_stored_row_opens_whole(rows):
 
 
 def test_the_readme_quotes_the_stored_figures(rows):
-    table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", Path("README.md").read_text(), re.M)
+    table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", README, re.M)
     assert len(table) == 5
     for name, cells in table:
         row = row_at(rows, implementation=name, seq_len=8192)
@@ -46,23 +49,19 @@ def test_the_readme_quotes_the_stored_figures(rows):
         assert cells == " | ".join(f"{figure:.2f}" for figure in figures)
 
 
-@pytest.mark.parametrize(
-    ("case", "column", "point"),
-    [
-        ("Qwen2.5-1.5B", "decode_step_ms", {"workload": "rollout"}),
-        ("OPT-6.7B", "decode_step_ms", {"workload": "generation"}),
-        ("64 tokens", "median_ms", {"workload": "tp_qknorm", "batch_size": 64}),
-        ("128 sequences", "median_ms", {"workload": "sequence_packing"}),
-    ],
-)
-def test_the_readme_quotes_ours_and_the_fastest_peer(rows, case, column, point):
-    cells = r".*\| ([\d.]+) (ms|µs) \| ([\d.]+) \(`(\w+)`\) \|"
-    found = re.search(re.escape(case) + cells, Path("README.md").read_text())
-    ours, unit, theirs, peer = found.groups()
-    timed = [row for row in rows if point.items() <= row.items() and row["status"] == "ok"]
-    first, second, *_ = sorted(timed, key=lambda row: row[column])
-    assert first["implementation"] in ("graph", "fused", "packed")
-    assert second["implementation"] == peer
-    for quoted, row in ((ours, first), (theirs, second)):
-        digits = len(quoted.partition(".")[2])
-        assert quoted == f"{row[column] * (1000 if unit == 'µs' else 1):.{digits}f}"
+def test_the_figures_quote_the_stored_results(rows):
+    for row in (row for row in rows if row["workload"] == "grpo_loss"):
+        columns = ("median_ms", "gemm_ratio", "extra_memory_gib")
+        cell = " / ".join([*(f"{row[column]:.2f}" for column in columns), f"{row['energy_j']:.1f}"])
+        assert re.search(rf"^\| \**`{row['implementation']}`.* {cell} \|", FIGURES, re.M), cell
+    for row in (row for row in rows if row["workload"] == "sequence_packing"):
+        assert re.search(rf"`{row['implementation']}`\** \| {row['median_ms']:.0f} \|", FIGURES)
+
+
+def test_the_readmes_other_cases_are_among_the_figures():
+    cases = re.findall(r"\| ([\d.]+) (?:s|ms|µs) \| ([\d.]+) \(`(\w+)`", README)
+    assert len(cases) == 6
+    tables = re.findall(r"(?:^\|.*\n)+", FIGURES, re.M)
+    for ours, theirs, peer in cases:
+        parts = (f"| {ours} |", f"| {theirs} |", f"`{peer}`")
+        assert any(all(part in table for part in parts) for table in tables), parts

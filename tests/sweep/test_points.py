@@ -129,7 +129,7 @@ def test_the_shipped_sweeps():
         "grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1,
         "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
         "generation_opt_family": 8, "tp_qknorm_tokens": 15,
-        "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13, "headline": 10,
+        "packing_lengths": 2, "packing_tunix_learner": 1, "calibration": 13, "headline": 11,
         "check_grpo_loss": 23, "check_rollout": 12, "check_sequence_packing": 2,
         "rollout_engines": 8,
         "check_grpo_step": 5, "grpo_step_trainers": 3,
@@ -138,7 +138,7 @@ def test_the_shipped_sweeps():
 
 def test_a_label_has_only_what_tells_its_workloads_points_apart():
     plan = plan_points(["sweep=headline"], False)
-    assert label_points([planned.point for planned in plan])[2:6] == [
+    assert label_points([planned.point for planned in plan])[3:7] == [
         "grpo_loss qwen3_4b seq_len=32768",
         "rollout qwen2_5_1_5b",
         "generation opt_6_7b",

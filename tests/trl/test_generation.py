@@ -185,4 +185,4 @@ def test_the_arguments_are_trls():
 def test_without_trl_the_import_says_what_to_install():
     program = "import sys; sys.modules['trl'] = None; import rlsweep.trl"
     failed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'rlsweep[trl]'" in failed.stderr
+    assert "pip install 'trl>=1.20'" in failed.stderr
