@@ -71,6 +71,7 @@ def launch(tmp_path, monkeypatch, capsys):
     """The real command, in this process so that the workers' parent starts only once."""
 
     start_server("bench.backends.torch")
+    monkeypatch.setattr(sys, "path", [*sys.path])  # A launch adds its folder, for its own modules.
 
     def run(*arguments, hardware="cpu"):
         folder = tmp_path / "outputs"

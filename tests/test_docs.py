@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import aggregate
 from bench.report.glossary import FLAG_MEANINGS
 from bench.run.plan import plan_points
 from tests.doc_examples import example_file
@@ -127,6 +128,28 @@ def test_the_example_of_an_own_loop_trains_on_a_varied_group(checkpoint, monkeyp
     names = runpy.run_path("examples/own_loop.py")
     assert len(names["drawn"].tokens.unique(dim=0)) > 1
     assert not names["model"].lm_head.weight.float().cpu().equal(make_model("llama").lm_head.weight)
+
+
+def test_the_tutorial_gives_the_outputs_that_it_shows(launch, tmp_path, monkeypatch):
+    blocks = re.findall(r"```(\w+)\n(.*?)\n(.*?)```", Path("docs/tutorial.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    codes = []
+    for language, first_line, rest in blocks:
+        words = first_line.split()
+        if language != "console":
+            Path(words[1]).write_text(rest)
+        elif words[2] == "aggregate":
+            assert aggregate.main(words[3:]) == 0 and "mine" in Path("report.html").read_text()
+        else:
+            if codes[-1:] == [1]:
+                Path("my_loss.py").write_text(Path("my_loss.py").read_text().replace("mean", "sum"))
+            run = launch(*words[2:], "measure.samples=2")
+            codes.append(run.code)
+            rows = re.findall(r"^. (\w+):? +(ok|wrong)", rest, re.M)
+            assert all(re.search(rf"\b{name} +{status}", run.out) for name, status in rows), run.out
+            sentences = re.findall(r"^(Running .*|mine is right.*:|.*: eager.*)", rest, re.M)
+            assert (rows or sentences) and all(sentence in run.out for sentence in sentences)
+    assert codes == [0, 0, 1, 0]
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():

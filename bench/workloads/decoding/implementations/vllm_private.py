@@ -5,7 +5,10 @@ from typing import Any
 
 
 def shut_down(llm: Any) -> None:
-    """Ends an engine in this process, so that its memory can be freed and another can start."""
+    """Ends an engine in this process, so that its memory can be freed and another can start.
+
+    vLLM 0.36 needs only the first call.
+    """
     llm.llm_engine.engine_core.shutdown()
     # Until it has run, this holds the engine's weights, which then outlive a collection.
     llm.llm_engine._finalizer()
