@@ -85,8 +85,8 @@ def test_an_engine_passes_on_its_logprobs(name, case):
     assert name == "vllm" or threading.active_count() == threads
 
 
-@pytest.mark.parametrize("name", ["hf_continuous", "vllm"])
-def test_an_engine_whose_logprobs_follow_the_filters_says_so(name):
+@pytest.mark.parametrize("name", ["hf_continuous", "vllm", "sglang"])
+def test_an_engine_that_filters_in_another_way_says_so(name):
     (planned,) = plan_points([*CASES["sampled"], f"only={name}"], multirun=False)
     with pytest.raises(Unavailable, match="top-k"):
         verdict(DecodingProblem(planned.point, DEVICE), instantiate(planned.entries[0].config))

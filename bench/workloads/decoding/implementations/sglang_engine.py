@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from bench.core.errors import Unavailable
 from bench.workloads.decoding.implementations.engine import (
     LOOPBACK_ONLY,
     block_bytes,
@@ -51,6 +52,8 @@ class Sglang:
         self._host = ProcessPoolExecutor(1, get_context("spawn"))
 
     def setup(self, model: Any, request: Request) -> None:
+        if request.top_k and request.top_p < 1:
+            raise Unavailable("SGLang takes top-p of the whole vocabulary, not of what top-k kept")
         self._device = model.device
         blocks = pool_blocks(model, request, BLOCK_TOKENS, self._pool_gib, weight_bytes(model))
         self.pool_bytes = blocks * block_bytes(model, BLOCK_TOKENS)
