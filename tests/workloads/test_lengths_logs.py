@@ -38,6 +38,9 @@ def tokenizer(tmp_path_factory):
         ("frame.csv.gz", FRAME.to_csv),
         ("frame.csv.xz", FRAME.to_csv),
         ("frame.PARQUET", FRAME.to_parquet),
+        ("frame.parquet.gz", lambda path: FRAME.to_parquet(path, compression="gzip")),
+        ("sizes.csv", FRAME.groupby("length", as_index=False, sort=False).size().to_csv),
+        ("tally.csv", lambda path: path.write_text("length,num_sequences\n312,1\n298,2\n7,1")),
         ("frame.jsonl.bz2", lambda path: FRAME.to_json(path, orient="records", lines=True)),
         *(
             (f"{orient}.json", lambda path: FRAME.to_json(path, orient=path.stem, indent=2))
@@ -95,6 +98,34 @@ def test_trls_completions_count_by_their_tokens(tmp_path, tokenizer, name, turn)
     WRITERS[name](pd.DataFrame(log), tmp_path / name)
     found = read(tmp_path / name, tokenizer=tokenizer)
     assert (found.prompts.tolist(), found.completions.tolist()) == ([2] * 4, TOKENS)
+
+
+@pytest.mark.parametrize("other", ["think_length", "tool_tokens", "length_bonus", "eos_token"])
+def test_a_count_of_something_else_yields_to_the_completions(tmp_path, tokenizer, other):
+    pd.DataFrame({"completion": TEXTS, other: 2}).to_csv(tmp_path / "texts")
+    assert read(tmp_path / "texts", tokenizer=tokenizer).completions.tolist() == TOKENS
+    (tmp_path / "ids").write_text(json.dumps({"completion_ids": [5, 6, 7], other: 2}))
+    assert read(tmp_path / "ids").completions.tolist() == [3]
+
+
+@pytest.mark.parametrize("heading", ["Qwen Max - response_length", "episode_length", "n,length"])
+def test_a_column_of_lengths_is_found_beside_the_steps(tmp_path, heading):
+    (tmp_path / "a").write_text(f"{'Step,' * (',' not in heading)}{heading}\n1,312\n2,298")
+    assert read(tmp_path / "a").completions.tolist() == [312, 298]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Step,run-1 - train/num_tokens\n1,312\n2,598",
+        "Step,run-1 - response_length_p95\n1,312\n2,400",
+        "problem,answer\n2+2,4\n3*4,12",
+    ],
+)
+def test_statistics_and_answers_are_not_taken_for_lengths(tmp_path, text):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(InputError, match="cannot tell which column has the lengths"):
+        read(tmp_path / "a")
 
 
 def test_a_table_of_texts_alone_has_a_header(tmp_path, tokenizer):

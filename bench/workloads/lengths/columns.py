@@ -13,23 +13,27 @@ from bench.workloads.lengths.table import BadLine, Cell, Table, cell_at, is_nume
 SAMPLED_ROWS = 100
 # These match a heading's words, in lower case with one space between them.
 COMPLETION = re.compile(r"completion|response|output|answer|generated|\bgen\b|new tokens")
-PROMPT = re.compile(r"prompt|input|question|query")
+PROMPT = re.compile(r"prompt|input|question|query|problem|instruction")
 BARE_COMPLETION = re.compile(rf"^({COMPLETION.pattern})s?( text)?$")
 BARE_PROMPT = re.compile(rf"^({PROMPT.pattern})s?( text)?$")
 LENGTH = re.compile(r"\b(len|tok)|(len|length|tok|token)s?\b")
+PLAIN_LENGTH = re.compile(r"^((n|num|seq|sequence|count|(len|length|tok|token)s?) ?)+$")
 LISTED_LENGTHS = re.compile(r"(len|length|count)s?\b|\b(num|n)\b")
 IDS = re.compile(rf"({COMPLETION.pattern}|{PROMPT.pattern}|token)s? ids\b")
 MEAN = re.compile(r"\b(mean|average|avg|median|ema|smoothed)\b")
 OTHER = re.compile(  # measures of something else
     r"\b(total|max|min|std|limit|id|chars|characters|words|bytes|rewards?|advantages?|scores?|"
-    r"penalty|accuracy|loss|entropy|ratio|rate|time|duration|latency|ms|seconds)\b|"
+    r"penalty|bonus|accuracy|loss|entropy|ratio|rate|time|duration|latency|ms|seconds|"
+    r"p\d\d|percentile|quantile|clip|eos|bos|pad)\b|"
     r"\bper\b(?! (completion|response|output|sequence|sample|rollout|episode|request|row)\b)|"
     r"\b(step|epoch|iter|iteration|timestamp)$"
 )
+STEP = re.compile(r"\bstep$")
 INDEX = re.compile(r"^(|unnamed \d+|index|index level \d+)$")  # as pandas writes one
 LABEL = re.compile(r"^(.* )?(id|uid|uuid|idx|name|label|key|row|sample|example)$")
 SIZE = re.compile(rf"^(n|size|({COMPLETION.pattern}) (size|count))$")
 COUNT = re.compile(r"^(counts?|freq|frequency|occurrences|proportion)$")
+TALLY = re.compile(r"^(n|size|((n|num|number of) )?(sequences|samples|rows|completions))$")
 
 
 class Kind(IntEnum):
@@ -74,15 +78,14 @@ def choose_columns(
         cause = "cannot tell which column has the lengths"
         if means and not found:
             cause = f"{means[0]} holds means, and each completion's own length is needed"
-        choices = ", ".join(c.name[:60] for c in (found or columns)[:10])
+        offered = found or [c for c in columns if not _is_mean(c)] or columns
+        choices = ", ".join(c.name[:60] for c in offered[:10])
         raise BadLine(
             table.header_line or table.rows[0][0] * table.has_lines,
             f"{cause}; set workload.{key} to one of {choices}",
         )
 
-    # Rows with a label are single sequences, so a count there is of something else.
-    counts = [c for c in columns if c.says(COUNT) and c.kind == Kind.NUMBER and columns[1:]]
-    counts = [] if any(c.says(LABEL) for c in columns) else counts[:1]
+    counts = _counts(columns)
     if column is not None:
         own = _named(columns, column, "lengths_column")
     else:
@@ -103,7 +106,8 @@ def _column(
     index: int, heading: str, sample: Sequence[Sequence[Cell]], has_tokenizer: bool
 ) -> Column:
     run, _, metric = heading.rpartition(" - ")  # wandb puts the run's name first
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric if re.search(r"[-_\d]", run) else heading)
+    has_run = re.search(r"[-_\d]", run) or COMPLETION.search(metric.lower())
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric if has_run else heading)
     words = re.sub(r"[\W_]+", " ", words).strip().lower()
     cells = [cell for row in sample if (cell := cell_at(row, index))]
     lists = [items for cell in cells if (items := as_list(cell))]
@@ -137,22 +141,37 @@ def _is_mean(column: Column) -> bool:
     return column.says(MEAN) and column.says(LENGTH) and not column.says(OTHER)
 
 
+def _counts(columns: Sequence[Column]) -> list[Column]:
+    """The column that says how often each row occurs, if there is one."""
+    if any(c.says(LABEL) for c in columns):  # Rows are then single sequences.
+        return []
+    numbers = [c for c in columns if c.kind == Kind.NUMBER and columns[1:]]
+    held = [c for c in columns if not c.says(INDEX)]
+    is_histogram = len(held) == 2 and held[0].says(LENGTH)
+    return [c for c in numbers if c.says(COUNT) or (is_histogram and c.says(TALLY))][:1]
+
+
 def _by_heading(columns: Sequence[Column]) -> list[Column]:
     """The candidates of the most direct kind that has any."""
     texts = _usable(columns, Kind.TEXT)
     # Beside a prompt's text, a number under `answer` or `completion` is what was said.
     is_dialogue = any(c.says(BARE_PROMPT) or c.says(BARE_COMPLETION) for c in texts)
-    # Beside a mean length, a row is a step, and `num_tokens` is a running total.
-    is_of_steps = any(map(_is_mean, columns))
+    has_means, has_steps = any(map(_is_mean, columns)), any(c.says(STEP) for c in columns)
+    last_resorts: list[Column] = []  # such as `think_length`, which may count only a part
     for kind in (Kind.NUMBER, Kind.NUMBERS, Kind.IDS):
         usable = [c for c in _usable(columns, kind) if not _is_of_prompts(c)]
         counts = [c for c in usable if c.says(IDS if kind == Kind.IDS else LENGTH)]
-        is_bare_length = kind == Kind.NUMBER and not is_dialogue
-        bare = [c for c in usable if is_bare_length and c.says(BARE_COMPLETION)]
-        vague = [] if is_of_steps and kind == Kind.NUMBER else counts
-        if found := [c for c in counts if c.says(COMPLETION)] or bare + vague:
+        if found := [c for c in counts if c.says(COMPLETION)]:
             return found
-    return [c for c in texts if c.says(BARE_COMPLETION) and "answer" not in c.words]
+        if kind == Kind.NUMBER:
+            # A row is a step beside a mean length, and TRL logs a running total as `num_tokens`.
+            totals = [c for c in counts if has_means or (has_steps and "num tokens" in c.words)]
+            counts = [c for c in counts if c not in totals]
+            found = [c for c in usable if c.says(BARE_COMPLETION) and not is_dialogue]
+        if found or any(kind == Kind.IDS or c.says(PLAIN_LENGTH) for c in counts):
+            return found + counts
+        last_resorts = last_resorts or counts
+    return [c for c in texts if c.says(BARE_COMPLETION) and "answer" not in c.words] or last_resorts
 
 
 def _left_over(columns: Sequence[Column], has_header: bool, has_counts: bool) -> list[Column]:

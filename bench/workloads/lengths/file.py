@@ -160,7 +160,7 @@ def _values(rows: Sequence[Row], column: Column, limit: _Limit, tokenizer: str |
     found = np.fromiter(_parsed(rows, column, _parser(rows, column, tokenizer)), (float, 2))
     indices, lengths = found[:, 0].astype(np.intp), found[:, 1]
     means = f"column {column.name} looks like means, and each sequence's own length is needed"
-    longest = f"raise that to the longest, {lengths.max(initial=0):.15g}"
+    longest = f"raise that to the longest, {lengths.max(initial=0):.15g} in column {column.name}"
     for is_bad, cause in (
         (lengths < 0, "is negative"),
         (lengths == 0, "is no tokens"),

@@ -32,10 +32,9 @@ def files_of(path: Path) -> list[Path]:
 
 def read_table(files: Sequence[Path]) -> Table:
     _require_small(sum(file.stat().st_size for file in files))
-    suffix = files[0].suffix.lower()
-    if suffix in PARQUET_SUFFIXES:
+    if {*PARQUET_SUFFIXES} & {*map(str.lower, files[0].suffixes)}:  # also pandas' .parquet.gzip
         return table_of(enumerate(_parquet_records(files), 1), has_lines=False)
-    if suffix == ".npy":
+    if files[0].suffix.lower() == ".npy":
         return table_of(enumerate(_array_records(files[0]), 1), has_lines=False)
     lines = _read_text(files[0]).split("\n")
     first = next(filter(has_content, lines), "").lstrip()
