@@ -56,11 +56,22 @@ def point_record(model: ModelConfig) -> dict[str, Any]:
         sizes["hidden_size"] = model.layer_width or model.hidden_size
     for key, kinds in own.items():  # such as `layer_types`, which is cut or repeated to fit
         if "layer" in key and isinstance(kinds, list) and len(kinds) == stored["num_hidden_layers"]:
-            sizes[key] = list(islice(cycle(kinds), model.num_hidden_layers or len(kinds)))
+            sizes[key] = _fit_layers(kinds, model.num_hidden_layers or len(kinds))
     if section := next((name for name in TEXT_SECTIONS if record.get(name)), None):
         shared = {key: sizes[key] for key in changed.keys() & {"tie_word_embeddings"}}
         return record | shared | {section: record[section] | sizes}
     return record | sizes
+
+
+def _fit_layers(kinds: list[Any], layers: int) -> list[Any]:
+    """transformers cannot generate with a hybrid model that has lost all its attention."""
+    attending = [n for n, kind in enumerate(kinds) if kind in ("attention", "full_attention")]
+    if attending and layers <= attending[0] and "sliding_attention" not in kinds[:layers]:
+        raise InputError(
+            f"model.num_hidden_layers={layers}: leaves this hybrid model no attention layer; "
+            f"keep at least {attending[0] + 1}"
+        )
+    return list(islice(cycle(kinds), layers))
 
 
 def causal_config(record: Mapping[str, Any]) -> Any:

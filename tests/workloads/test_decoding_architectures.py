@@ -112,12 +112,17 @@ def test_a_model_whose_reads_are_unknown_has_no_floor_but_its_weights_count(poin
     assert work.bytes_resident > 4 * 2 * 16 * MLP
 
 
-@pytest.mark.parametrize(("config", "layers"), [(GEMMA, 1), (GEMMA, 5), (NEMOTRON, 2)])
+@pytest.mark.parametrize(("config", "layers"), [(GEMMA, 1), (GEMMA, 5), (NEMOTRON, 4)])
 def test_the_number_of_layers_can_be_changed(point_of, config, layers):
     model = point_of(config, f"model.num_hidden_layers={layers}").model
     with torch.device("meta"):
         built = AutoModelForCausalLM.from_config(transformers_config(model))
     assert len(built.get_decoder().layers) == layers
+
+
+def test_a_hybrid_model_keeps_an_attention_layer(point_of):
+    with pytest.raises(InputError, match="no attention layer; keep at least 3"):
+        point_of(NEMOTRON, "model.num_hidden_layers=2")
 
 
 def test_a_size_goes_under_the_familys_own_name(point_of):
