@@ -15,6 +15,7 @@ from bench.core.check import explain_failures
 from bench.core.errors import InputError
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
+from bench.workloads.grpo_step import check
 from bench.workloads.grpo_step.implementations.ours import Rlsweep
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.trl_continuous import TrlContinuous
@@ -109,6 +110,18 @@ def test_a_checkpoint_needs_no_folder_for_its_reference_policy(tmp_path):
 
 def test_the_reason_names_a_normaliser_that_is_off_by_a_thousandth():
     assert "is 1.001 times the reference's" in complaints(step_problem(), Scales(1.001), 0)
+
+
+@pytest.mark.parametrize(
+    "plain, own, passes",
+    [([1.1, 1.1], 1.15, True), ([1.1, 0.9], 1.15, False), ([1.1, 0.9], 1.05, True)],
+)
+def test_a_scale_may_err_further_only_where_plain_codes_does(plain, own, passes):
+    def gaps(found):
+        return check._gaps({"weight": torch.tensor(found)}, {"weight": torch.ones(2)})
+
+    found = check._judge_gradient(gaps([own, own]), gaps(plain), ["weight"], floor=1e-4)
+    assert found["gradient"].passes and found["gradient_scale"].passes == passes
 
 
 def test_rows_beyond_those_that_set_the_bound_are_checked():

@@ -153,7 +153,8 @@ def _judge_gradient(
 ) -> dict[str, Deviation]:
     bound = error_bound(plain.whole, floor)
     worst = judged(own.by_tensor.max().item(), error_bound(plain.by_tensor.max().item(), floor))
-    scale = judged(abs(own.scale), max(SCALE_SHARE * bound, floor))
+    # In an ill-conditioned model, rounding moves even plain code's scale.
+    scale = judged(abs(own.scale), max(SCALE_SHARE * bound, error_bound(abs(plain.scale), floor)))
     if not (worst.passes or worst.defect):
         worst.defect = f"is worst in {names[int(own.by_tensor.argmax())]}"
     if not (scale.passes or scale.defect):
