@@ -57,6 +57,13 @@ def require_packable(model: Any) -> None:
             raise UnsupportedModel("something else has replaced the layers' forward method")
 
 
+def breaks_graphs(model: Any) -> bool:
+    """Whether compiling its layers would start over for each length, as it does under DoRA."""
+    adapters = getattr(model, "peft_config", {}).values()
+    has_variants = any(getattr(module, "lora_variant", None) for module in model.modules())
+    return has_variants or any(adapter.target_parameters for adapter in adapters)
+
+
 def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile: bool) -> None:
     """Makes `model(pack=..., entropy=...)` return log-probs and entropies.
 
@@ -64,17 +71,18 @@ def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile
     checkpointing all run. A call without a pack is not affected.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    head, usual = read_head(model), model.forward
+    transform, usual = read_head(model), model.forward.__func__
 
-    @wraps(usual.__func__)  # `generate` reads the signature, and Accelerate unwraps its autocast
+    @wraps(usual)  # `generate` reads the signature, and Accelerate unwraps its autocast
     def forward(self: Any, *args: Any, pack: Pack | None = None, **kwargs: Any) -> Any:
         if pack is None:
-            return usual(*args, **kwargs)
+            return usual(self, *args, **kwargs)
         with private.attention_set_to(self.config, ATTENTION):  # so that no mask is built
             hidden = self.base_model(
                 input_ids=pack.tokens, position_ids=pack.positions, use_cache=False, pack=pack,
                 may_compile=may_compile,
             ).last_hidden_state[0, : len(pack.targets)]  # fmt: skip
+        head = transform._replace(linear=self.get_output_embeddings())  # resizing replaces it
         weight = head.weight
         if fp32_head:
             hidden, weight = hidden.float(), weight.float()
@@ -95,6 +103,9 @@ def _layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         return type(layer).forward(layer, *args, **kwargs)
     forward, checkpoint = private.split_checkpointing(layer)
     return checkpoint(partial(_run_on_pack, forward, layer, **kwargs), *args)
+
+
+_layer_forward.__name__ = "forward"  # A bound method is unpickled by its name.
 
 
 def _run_on_pack(

@@ -31,9 +31,10 @@ def read_options(config: Any, model_config: Any, eos_token_ids: Sequence[int]) -
     if "max_new_tokens" not in settings:
         raise UnsupportedModel("GraphDecoder needs a max_completion_length")
     options = {key: settings.get(key) for key in (*SAMPLING, "max_new_tokens")}
-    # TRL cuts a completion at the first of its own ids, wherever generation stopped.
-    ends = {*eos_token_ids, *np.ravel(settings.get("eos_token_id", [])).tolist()}
-    options["eos_token_id"] = sorted(ends - {None})
+    # TRL would count a row that ends at another id as truncated, and might mask it.
+    if others := {*np.ravel(settings.get("eos_token_id", [])).tolist()} - {*eos_token_ids}:
+        raise UnsupportedModel(f"{min(others)} ends generation, but is no EOS of the model")
+    options["eos_token_id"] = sorted({*eos_token_ids} - {None})
     return options if settings["do_sample"] else options | {"temperature": 0.0}
 
 

@@ -16,7 +16,7 @@ from rlsweep.kernels.decode.decoder import GraphDecoder
 from rlsweep.kernels.decode.models import read_weights
 from rlsweep.kernels.errors import UnsupportedModel
 from rlsweep.trl import generation, regrouping
-from rlsweep.trl.forward import accept_packs, require_packable
+from rlsweep.trl.forward import accept_packs, breaks_graphs, require_packable
 from rlsweep.trl.scoring import PackedRows, Scores
 from rlsweep.trl.trl_private import TESTED_RELEASES, Batch, HookedTrainer
 
@@ -45,18 +45,22 @@ class GRPOTrainer(HookedTrainer):
         self.decoder: GraphDecoder | None = None
         self.fallbacks: dict[str, str] = {}
         self._waiting: list[Batch] = []  # the micro-batches of this optimizer step, not yet run
-        self._set_up("generation", self._set_up_generation)
-        self._set_up("scoring", self._set_up_scoring)
-        self._set_up("batching", self._check_regrouping)
-        if self.fallbacks and self.accelerator.is_main_process:
-            parts = "; ".join(f"{part} ({why})" for part, why in self.fallbacks.items())
-            logger.warning("rlsweep leaves these parts to TRL: %s.", parts)
+        self._set_up(
+            generation=self._set_up_generation,
+            scoring=self._set_up_scoring,
+            batching=self._check_regrouping,
+        )
 
-    def _set_up(self, part: str, set_up: Callable[[], None]) -> None:
-        try:
-            set_up()
-        except UnsupportedModel as error:
-            self.fallbacks[part] = str(error)
+    def _set_up(self, **parts: Callable[[], None]) -> None:
+        """Says in one line which of the parts cannot be ours."""
+        for part, set_up in parts.items():
+            try:
+                set_up()
+            except UnsupportedModel as error:
+                self.fallbacks[part] = str(error)
+        left = "; ".join(f"{part} ({why})" for part, why in self.fallbacks.items() if part in parts)
+        if left and self.accelerator.is_main_process:
+            logger.warning("rlsweep leaves these parts to TRL: %s.", left)
 
     def _set_up_generation(self) -> None:
         _refuse(
@@ -93,7 +97,7 @@ class GRPOTrainer(HookedTrainer):
                 model,
                 self.temperature,
                 fp32_head=self.args.cast_lm_head_to_fp32,
-                may_compile=not has_own_kernels,
+                may_compile=not (has_own_kernels or breaks_graphs(model)),
             )
 
     def _check_regrouping(self) -> None:
@@ -122,17 +126,16 @@ class GRPOTrainer(HookedTrainer):
     def _complete(self, prompts: list[list[int]]) -> list[list[int]] | None:
         if self.decoder is None:
             return None
-        options = self._generation_options()
-        longest = max(map(len, prompts)) + options["max_new_tokens"]
-        if self._max_positions and longest > self._max_positions:
-            warnings.warn(
-                "rlsweep leaves a batch's generation to TRL: a prompt and max_completion_length "
-                f"together pass the model's {self._max_positions} positions.",
-                stacklevel=1,
-            )
+        try:  # The settings and the adapters may have changed since the start.
+            options, most = self._generation_options(), self._max_positions
+            longest = max(map(len, prompts)) + options["max_new_tokens"]
+            why = f"a prompt and max_completion_length together pass the model's {most} positions"
+            _refuse((longest > (most or longest), why))
+            with profiling_context(self, "GraphDecoder.generate"):
+                return generation.complete(self.decoder, prompts, options, self.accelerator.device)
+        except UnsupportedModel as error:
+            warnings.warn(f"rlsweep leaves a batch's generation to TRL: {error}.", stacklevel=1)
             return None
-        with profiling_context(self, "GraphDecoder.generate"):
-            return generation.complete(self.decoder, prompts, options, self.accelerator.device)
 
     def _after_generation(self) -> None:
         if self.decoder is not None:
@@ -169,6 +172,8 @@ class GRPOTrainer(HookedTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = []  # an interrupted run may have left some
+        if "batching" not in self.fallbacks:  # The loss may have been replaced since the start.
+            self._set_up(batching=self._check_regrouping)
         return super().train(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from math import nan
+from types import MethodType
 from typing import Any
 
 import torch
@@ -72,9 +73,8 @@ class HookedTrainer(trl.GRPOTrainer, _BeneathTrl):  # type: ignore[misc]
             self._metrics, self.accelerator = metrics, accelerator
 
     def _overridden_loss_methods(self, base: type) -> list[str]:
-        return [
-            name for name in LOSS_METHODS if getattr(type(self), name) is not getattr(base, name)
-        ]
+        bound = {name: MethodType(getattr(base, name), self) for name in LOSS_METHODS}
+        return [name for name, method in bound.items() if getattr(self, name) != method]
 
     @property
     def _is_multimodal(self) -> bool:

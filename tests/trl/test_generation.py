@@ -148,6 +148,7 @@ def test_a_tool_is_called_and_its_result_is_continued(tmp_path):
     [
         ("granite", {}, {}, "not granite"),
         ("qwen2", {}, {"generation_kwargs": {"min_new_tokens": 3}}, "min_new_tokens=3"),
+        ("qwen2", {}, {"generation_kwargs": {"eos_token_id": [EOS, 77]}}, "77 ends generation"),
         ("qwen2", {"suppress_tokens": [5]}, {}, "suppress_tokens=[5]"),
     ],
 )
@@ -168,6 +169,14 @@ def test_a_batch_beyond_the_models_positions_is_generated_by_trl(tmp_path):
     with pytest.warns(UserWarning, match="the model's 9 positions"):
         trainer.train()
     assert len(seen) == 12
+
+
+def test_a_later_setting_that_the_decoder_lacks_is_left_to_trl(tmp_path):
+    trainer, seen = recorded(GRPOTrainer, tmp_path, max_steps=1)
+    trainer.generation_config.suppress_tokens = list(range(100))
+    with pytest.warns(UserWarning, match="does not generate with suppress_tokens"):
+        trainer.train()
+    assert min(map(min, seen)) >= 100
 
 
 def test_an_untested_release_of_trl_gets_a_warning(tmp_path, monkeypatch, recwarn):

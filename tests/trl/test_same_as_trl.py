@@ -1,6 +1,7 @@
 """Given the same completions, our trainer makes TRL's updates and logs TRL's metrics."""
 
 import inspect
+import pickle
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import trl
 from peft import LoraConfig, get_peft_model
 
 from rlsweep.trl import GRPOTrainer, regrouping
+from rlsweep.trl.forward import breaks_graphs
 from tests.language_models import GATED, make_model
 from tests.trl.training import (
     assert_same,
@@ -278,3 +280,34 @@ def test_layers_that_checkpoint_in_their_forward_as_in_newer_transformers(tmp_pa
     last.register_forward_hook(lambda *unused: recomputed.append(-1))
     trainer.train()
     assert recomputed.count(1) == 2 * recomputed.count(-1) > 0
+
+
+def double_the_loss(trainer):
+    compute = trainer.compute_loss
+    trainer.compute_loss = lambda *arguments, **options: 2 * compute(*arguments, **options)
+
+
+def resize_the_head(trainer):
+    torch.manual_seed(0)
+    trainer.model.resize_token_embeddings(208, mean_resizing=False)
+
+
+@pytest.mark.parametrize("change", [double_the_loss, resize_the_head])
+def test_a_change_after_the_trainer_was_made(change, tmp_path):
+    runs = []
+    for kind in (GRPOTrainer, trl.GRPOTrainer):
+        trainer = make_trainer(kind, tmp_path, make_model(tie_word_embeddings=False))
+        change(trainer)
+        runs.append(train(trainer))
+    assert_same(*runs)
+
+
+def test_the_model_can_still_be_pickled(tmp_path):
+    model, ids = make_trainer(GRPOTrainer, tmp_path).model, torch.tensor([[5, 6, 7]])
+    assert pickle.loads(pickle.dumps(model))(ids).logits.equal(model(ids).logits)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_layers_with_dora_are_not_compiled(use_dora):
+    model = get_peft_model(make_model(), LoraConfig(r=4, use_dora=use_dora))
+    assert breaks_graphs(model) == use_dora
