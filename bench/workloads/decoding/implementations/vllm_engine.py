@@ -57,6 +57,7 @@ class Vllm:
             "max_num_seqs": min(request.batch_size, MAX_RUNNING_ROWS),
             "enable_prefix_caching": True,
             "logprobs_mode": mode,
+            # Without a size, vLLM 0.34 and later map the pool outside PyTorch's metered allocator.
             "kv_cache_memory_bytes": self.pool_bytes,
             "gpu_memory_utilization": 0.01,  # with a pool's size, the share that must be free
             "seed": request.seed,
