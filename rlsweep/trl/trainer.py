@@ -127,10 +127,13 @@ class GRPOTrainer(HookedTrainer):
         if self.decoder is None:
             return None
         try:  # The settings and the adapters may have changed since the start.
-            options, most = self._generation_options(), self._max_positions
+            options = self._generation_options()
             longest = max(map(len, prompts)) + options["max_new_tokens"]
-            why = f"a prompt and max_completion_length together pass the model's {most} positions"
-            _refuse((longest > (most or longest), why))
+            if self._max_positions and longest > self._max_positions:
+                raise UnsupportedModel(
+                    "a prompt and max_completion_length together pass the model's "
+                    f"{self._max_positions} positions"
+                )
             with profiling_context(self, "GraphDecoder.generate"):
                 return generation.complete(self.decoder, prompts, options, self.accelerator.device)
         except UnsupportedModel as error:
