@@ -16,6 +16,7 @@ from bench.core.errors import InputError
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
 from bench.workloads.grpo_step import check
+from bench.workloads.grpo_step.implementations import trl_trainer
 from bench.workloads.grpo_step.implementations.ours import Rlsweep
 from bench.workloads.grpo_step.implementations.pool import pool_blocks
 from bench.workloads.grpo_step.implementations.trl_continuous import TrlContinuous
@@ -74,6 +75,13 @@ def test_every_trainer_passes_on_a_gpu(launch, lora_rank):
     run = launch("workload=grpo_step", *sizes, "measure.samples=1", hardware="single_gpu")
     ran = {row["implementation"]: row["status"] for row in run.rows}
     assert ran.pop("trl_vllm") in ("ok", "unavailable") and set(ran.values()) == {"ok"}
+
+
+def test_a_prompts_text_is_as_short_as_real_text_and_gives_its_ids_back():
+    words = trl_trainer._words(151936)
+    text = " ".join(words)
+    assert len(text) <= 4 * len(words)
+    assert trl_trainer._tokenizer(words)(text).input_ids == [*range(151937)]
 
 
 def test_the_check_sweep_passes_our_trainer():

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count, islice, product
+from string import ascii_letters, digits
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +27,7 @@ with contained():  # TRL imports vLLM wherever that is installed.
 OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
 # Clipping does its work, but never binds: a clipped gradient would hide a wrong normaliser.
 MAX_GRAD_NORM = 1e30
+LETTERS = digits + ascii_letters
 
 
 class Trl:
@@ -34,7 +37,8 @@ class Trl:
         self._make_trainer, self._options = trainer, options
 
     def setup(self, model: Any, step: Step) -> None:
-        self.step, self.timeline, self._feed = step, Timeline(), _Feed(step.num_prompts)
+        words = _words(model.config.get_text_config().vocab_size)
+        self.step, self.timeline, self._feed = step, Timeline(), _Feed(step.num_prompts, words)
         self._folder = TemporaryDirectory(prefix="rlsweep-")
         model.generation_config.eos_token_id = None
         with (
@@ -49,7 +53,7 @@ class Trl:
                 reward_funcs=self._feed.reward,
                 args=private.on_one_device(config),
                 train_dataset=self._feed.dataset,
-                processing_class=_tokenizer(model.config.get_text_config().vocab_size),
+                processing_class=_tokenizer(words),
                 peft_config=lora_config(step.lora_rank),
             )
             self.model = self.trainer.model
@@ -132,14 +136,15 @@ class Trl:
 class _Feed:
     """A data set of one step, and a reward function that notes the completions."""
 
-    def __init__(self, num_prompts: int) -> None:
-        self._texts = texts = [_word(0)] * num_prompts
+    def __init__(self, num_prompts: int, words: list[str]) -> None:
+        self._words = words
+        self._texts = texts = [words[0]] * num_prompts
         self.dataset = Dataset.from_dict({"group": range(num_prompts)})
         self.dataset.set_transform(lambda rows: {"prompt": [texts[n] for n in rows["group"]]})
         self.completions: list[list[int]] = []
 
     def load(self, prompts: list[list[int]], rewards: list[float]) -> None:
-        self._texts[:] = [" ".join(map(_word, prompt)) for prompt in prompts]
+        self._texts[:] = [" ".join(self._words[token] for token in prompt) for prompt in prompts]
         self._rewards, self.completions = rewards, []
 
     def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -169,14 +174,19 @@ class _Recorder(TrainerCallback):
         return gradients
 
 
-def _word(token: int) -> str:
-    return f"<{token}>"
+def _words(vocab_size: int) -> list[str]:
+    """One for each id, and a last one for an EOS that no row can draw.
+
+    TRL scans all of a step's text, so they are about as short as real tokens. They are of one
+    length, since the tokenizer would find a special word inside a longer one.
+    """
+    length = next(n for n in count(1) if len(LETTERS) ** n > vocab_size)
+    return [*map("".join, islice(product(LETTERS, repeat=length), vocab_size + 1))]
 
 
-def _tokenizer(vocab_size: int) -> Any:
-    """Has a word for each id. Its EOS is beyond the model's ids, so that no row draws it."""
-    words = Tokenizer(WordLevel({_word(token): token for token in range(vocab_size + 1)}, _word(0)))
-    words.pre_tokenizer = WhitespaceSplit()
+def _tokenizer(words: list[str]) -> Any:
+    tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
     return PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token=_word(0), eos_token=_word(vocab_size)
+        tokenizer_object=tokenizer, pad_token=words[0], eos_token=words[-1]
     )
