@@ -40,6 +40,12 @@ def test_only_what_is_new_runs(desk):
     assert [row["runs"] for row in desk.rows() if row["implementation"] == "plain"] == [2, 2, 1]
 
 
+def test_it_counts_the_points_whose_rows_it_partly_keeps(desk):
+    desk.run("-m", "seed=0,1")
+    done = desk.run(doubling("new"), "resume=true", "-m", "seed=0,1,2")
+    assert done.stdout.startswith("Resuming: 0 points already done, and 2 partly.")
+
+
 def test_other_config_code_versions_or_device_run_again(desk):
     (about := desk.folder / "toy/peer-1.dist-info").mkdir()
     (about / "METADATA").write_text("Name: peer\nVersion: 1\n")

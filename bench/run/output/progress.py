@@ -50,7 +50,9 @@ def announce(backlog: Backlog, slots: int | None, argv: Sequence[str]) -> None:
     """Says what is about to run. Without `slots`, Slurm's queue decides where and when."""
     tasks = backlog.tasks
     if backlog.earlier:
-        say(f"Resuming: {_points(backlog.skipped)} already done.")
+        begun = sum(bool(task.finished) for task in tasks)
+        partly = f", and {begun} partly" * bool(begun)
+        say(f"Resuming: {_points(backlog.skipped)} already done{partly}.")
     for line in backlog.explanations:
         say(line)
     if not tasks:
