@@ -14,6 +14,7 @@ parts:
   - set:
       workload: rollout
       only: [hf_static, flash_attn_graph, vllm, graph]
+      workload.baseline: hf_static
       measure.samples: 6
       measure.warmup: 1
   - set:

@@ -3,4 +3,5 @@ set:
   workload: sequence_packing
   workload.lengths: random    # with fewer packs than micro-batches, it deadlocks
   only: [tunix_learner, tunix_learner_packed]
+  workload.baseline: tunix_learner
   measure.time_wrong: true

@@ -4,6 +4,7 @@ set:
   workload.temperature: 1.0
   workload.score_rows: 0
   only: [graph, vllm, sglang, hf_continuous]
+  workload.baseline: vllm
   measure.samples: 6
   measure.warmup: 1
 parts:

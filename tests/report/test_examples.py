@@ -1,4 +1,4 @@
-"""Real results, as launches on an H100 wrote them in format 1. They are never edited."""
+"""Real results, as launches on an H100 wrote them in format 1. Only a local path was removed."""
 
 import json
 import re
@@ -23,17 +23,17 @@ def row_at(rows, **keys):
     return row
 
 
-def test_every_stored_row_opens_whole(rows):
+def test_every_stored_row_opens_whole(rows, command):
     paths = [path for folder in FOLDERS for path in folder.rglob("result.json")]
     results = [json.loads(path.read_text()) for path in paths]
-    assert len(results) == 9
+    assert len(results) == 13
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
-    for result in results:
-        point = {key: result["point"].get(key) for key in ("workload", "seq_len", "batch_size")}
+    for path, result in zip(paths, results, strict=True):
+        own = json.loads(command(path.parent, "--format", "json")[1])
         for name, stored in result["implementations"].items():
-            row = row_at(rows, implementation=name, **point)
-            assert (row["status"], row["energy_j"]) == (stored["status"], stored["energy_j"])
+            row = row_at(own, implementation=name)
+            assert (row["status"], row.get("energy_j")) == (stored["status"], stored["energy_j"])
             if stored["status"] == "ok":
                 assert row["median_ms"] == pytest.approx(median(stored["samples_ms"]))
                 assert row["samples"] == len(stored["samples_ms"])
@@ -58,9 +58,21 @@ def test_the_figures_quote_the_stored_results(rows):
         assert re.search(rf"`{row['implementation']}`\** \| {row['median_ms']:.0f} \|", FIGURES)
 
 
+def test_the_figures_quote_the_stored_rollouts(command):
+    rows = json.loads(command(FOLDERS[0], "--where", "workload=rollout", "--format", "json")[1])
+    assert len(rows) == 8
+    for ours in (row for row in rows if row["implementation"] == "graph"):
+        point = {key: ours[key] for key in ("model", "workload.num_prompts", "workload.lengths")}
+        theirs = row_at(rows, implementation="vllm", **point)
+        own_s, their_s = (row["median_ms"] / 1000 for row in (ours, theirs))
+        cells = [f"{figure:.2f}" for figure in (own_s, their_s, their_s / own_s)]
+        cells += [f"{row['peak_memory_gib']:.1f}" for row in (ours, theirs)]
+        assert f"`{ours['workload.lengths']}` | {' | '.join(cells)} |" in FIGURES
+
+
 def test_the_readmes_other_cases_are_among_the_figures():
     cases = re.findall(r"\| ([\d.]+) (?:s|ms|µs) \| ([\d.]+) \(`(\w+)`", README)
-    assert len(cases) == 6
+    assert len(cases) == 7
     tables = re.findall(r"(?:^\|.*\n)+", FIGURES, re.M)
     for ours, theirs, peer in cases:
         parts = (f"| {ours} |", f"| {theirs} |", f"`{peer}`")

@@ -124,8 +124,8 @@ def test_the_current_folders_sweeps_hide_the_shipped(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_shipped_sweeps():
-    sizes = {name: len(plan_points([f"sweep={name}"], False)) for name in named_sweeps()}
-    assert sizes == {
+    plans = {name: plan_points([f"sweep={name}"], False) for name in named_sweeps()}
+    assert {name: len(plan) for name, plan in plans.items()} == {
         "grpo_seq_len": 24, "grpo_vocab": 4, "grpo_chunks": 1, "grpo_liger_chunk": 1,
         "rollout_new_tokens": 5, "rollout_batch_size": 5, "generation_batch_size": 7,
         "generation_opt_family": 8, "tp_qknorm_tokens": 15,
@@ -134,6 +134,10 @@ def test_the_shipped_sweeps():
         "rollout_engines": 8,
         "check_grpo_step": 5, "grpo_step_trainers": 3,
     }  # fmt: skip
+    # A point that leaves out its baseline has no speedups.
+    for name, plan in plans.items():
+        for point in (planned.point for planned in plan):
+            assert not point.only or point.workload.baseline in point.only, name
 
 
 def test_a_label_has_only_what_tells_its_workloads_points_apart():
