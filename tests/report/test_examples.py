@@ -8,6 +8,7 @@ from statistics import median
 import pytest
 
 FOLDERS = [Path("examples/h100"), Path(__file__).with_name("format_1_h100")]
+ROLLOUT_KEYS = ("model", "workload.num_prompts", "workload.lengths", "workload.temperature")
 README, FIGURES = Path("README.md").read_text(), Path("docs/figures.md").read_text()
 
 
@@ -23,17 +24,18 @@ def row_at(rows, **keys):
     return row
 
 
-def test_every_stored_row_opens_whole(rows, command):
+def test_every_stored_row_opens_whole(rows):
     paths = [path for folder in FOLDERS for path in folder.rglob("result.json")]
     results = [json.loads(path.read_text()) for path in paths]
     assert len(results) == 13
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
-    for path, result in zip(paths, results, strict=True):
-        own = json.loads(command(path.parent, "--format", "json")[1])
+    for result in results:
+        point = {key: result["point"].get(key) for key in ("workload", "seq_len", "batch_size")}
+        point |= {key: result["point"][key] for key in ROLLOUT_KEYS if key in result["point"]}
         for name, stored in result["implementations"].items():
-            row = row_at(own, implementation=name)
-            assert (row["status"], row.get("energy_j")) == (stored["status"], stored["energy_j"])
+            row = row_at(rows, implementation=name, **point)
+            assert (row["status"], row["energy_j"]) == (stored["status"], stored["energy_j"])
             if stored["status"] == "ok":
                 assert row["median_ms"] == pytest.approx(median(stored["samples_ms"]))
                 assert row["samples"] == len(stored["samples_ms"])
