@@ -27,7 +27,7 @@ def row_at(rows, **keys):
 def test_every_stored_row_opens_whole(rows):
     paths = [path for folder in FOLDERS for path in folder.rglob("result.json")]
     results = [json.loads(path.read_text()) for path in paths]
-    assert len(results) == 13
+    assert len(results) == 14
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
     for result in results:
@@ -42,13 +42,25 @@ def test_every_stored_row_opens_whole(rows):
                 assert row["peak_memory_gib"] == stored["peak_memory_bytes"] / 2**30
 
 
-def test_the_readme_quotes_the_stored_figures(rows):
+def step_cells(row):
+    seconds = [f"{row[f'{part}_ms'] / 1000:.2f}" for part in ("median", "generate", "train")]
+    return " | ".join([*seconds, f"{row['peak_memory_gib']:.1f}"])
+
+
+def test_the_readme_quotes_the_stored_step(command):
     table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", README, re.M)
-    assert len(table) == 5
-    for name, cells in table:
-        row = row_at(rows, implementation=name, seq_len=8192)
-        figures = [row[column] for column in ("median_ms", "extra_memory_gib", "gemm_ratio")]
-        assert cells == " | ".join(f"{figure:.2f}" for figure in figures)
+    folder = FOLDERS[0] / "grpo_step_qwen2_5_1_5b_no_checkpointing"
+    steps = json.loads(command(folder, "--format", "json")[1])
+    assert len(table) == 3
+    assert dict(table) == {row["implementation"]: step_cells(row) for row in steps}
+
+
+def test_the_figures_quote_the_stored_steps(rows):
+    steps = [row for row in rows if row["workload"] == "grpo_step"]
+    assert len(steps) == 3
+    for row in steps:
+        cells = f"{step_cells(row)} | {row['samples']} |"
+        assert re.search(rf"`{row['implementation']}`\** \| {re.escape(cells)}", FIGURES), cells
 
 
 def test_the_figures_quote_the_stored_results(rows):
@@ -74,8 +86,8 @@ def test_the_figures_quote_the_stored_rollouts(command):
 
 def test_the_readmes_other_cases_are_among_the_figures():
     cases = re.findall(r"\| ([\d.]+) (?:s|ms|µs) \| ([\d.]+) \(`(\w+)`", README)
-    assert len(cases) == 7
+    assert len(cases) == 8
     tables = re.findall(r"(?:^\|.*\n)+", FIGURES, re.M)
     for ours, theirs, peer in cases:
-        parts = (f"| {ours} |", f"| {theirs} |", f"`{peer}`")
+        parts = (f"| {ours} ", f"| {theirs} ", f"`{peer}`")
         assert any(all(part in table for part in parts) for table in tables), parts
