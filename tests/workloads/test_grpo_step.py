@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.convert_frame import register_bytecode_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl import GRPOConfig
 
@@ -223,6 +224,12 @@ class StandInForVllm:
         )
         assert Platform._global_graph_pool is None, "the last engine's pool is dead"
         Platform._global_graph_pool = object()
+        register_bytecode_hook(self.bytecode_hook)  # as for Qwen3, whose first hook vLLM forgets
+
+    def bytecode_hook(self, old_code, new_code):
+        pass
+
+    bytecode_hook.__module__ = "vllm.compilation.wrapper"
 
     def load_weights(self, weights):
         assert not self.own.load_state_dict(dict(weights), strict=False).unexpected_keys
@@ -279,7 +286,9 @@ def test_an_engine_can_start_again_and_the_first_is_freed_in_one_collection(vllm
         trainer.close()
         return weights
 
-    engines = [start_and_close(), start_and_close()]
+    with register_bytecode_hook(lambda old_code, new_code: None) as foreign:
+        engines = [start_and_close(), start_and_close()]
+        assert foreign.id in foreign.hooks_dict_ref()
     gc.collect()
     assert [weights() for weights in engines] == [None, None]
 

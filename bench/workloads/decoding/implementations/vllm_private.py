@@ -1,7 +1,9 @@
-"""Every use of a private name of vLLM."""
+"""Every use of a private name of vLLM, or of PyTorch on its behalf."""
 
 from importlib import import_module
 from typing import Any
+
+from torch._dynamo.convert_frame import _bytecode_hooks
 
 
 def shut_down(llm: Any) -> None:
@@ -12,5 +14,10 @@ def shut_down(llm: Any) -> None:
     llm.llm_engine.engine_core.shutdown()
     # Until it has run, this holds the engine's weights, which then outlive a collection.
     llm.llm_engine._finalizer()
+    # A model that derives from another, as Qwen3 does, has two hooks, and that call removes one.
+    # The other would hold the weights and the pool. Hooks work only while an engine starts.
+    for key, hook in list(_bytecode_hooks.items()):
+        if hook.__module__.startswith("vllm."):
+            del _bytecode_hooks[key]
     # The pool dies with this engine's CUDA graphs, and PyTorch refuses to capture into it again.
     type(import_module("vllm.platforms").current_platform)._global_graph_pool = None
