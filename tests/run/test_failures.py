@@ -92,6 +92,18 @@ def test_those_that_fit_only_alone_are_timed_apart(launch):
     assert "not_interleaved" in run["b"]["flags"]
 
 
+def test_an_oom_says_if_it_was_the_checks(desk):
+    entries = [
+        f"+workload.implementations.{name}={{_target_:toy_kernels.{name},_partial_:true}}"
+        for name in ("too_large", "too_large_to_check")
+    ]
+    assert desk.run(*entries).returncode == 0
+    rows = {row["implementation"]: row for row in desk.rows()}
+    assert rows["too_large"]["reason"] == "ran out of memory: MemoryError"
+    assert rows["too_large_to_check"]["status"] == "oom"
+    assert rows["too_large_to_check"]["reason"].startswith("its call fitted, but the check ran out")
+
+
 def test_oom_by_estimate_exits_zero(launch):
     run = launch("model.vocab_size=1000000000", "model.hidden_size=100000", only("eager"))
     assert (run.code, run["eager"]["status"]) == (0, "oom")

@@ -24,6 +24,14 @@ def warm(value, point, joules):
     return 2 * value
 
 
+def too_large(*_):
+    raise MemoryError
+
+
+def too_large_to_check(value, point):
+    return type("Output", (), {"__sub__": too_large})()
+
+
 class WithProcesses:
     process_bytes = 2**30
 

@@ -17,6 +17,7 @@ from bench.core.point import as_literal
 from bench.core.result import Status
 from bench.run.entries import Entry
 from bench.run.identity import OWN_PACKAGES, is_local
+from bench.run.worker import judge
 
 
 def import_target(entry: Entry) -> None:
@@ -93,7 +94,8 @@ def classify(error: BaseException, entry: Entry, backend: Backend) -> tuple[Stat
         advice = entry.install_line() if entry.requires else "install the package that has it"
         return Status.UNAVAILABLE, f"cannot import {error.name or first_line(error)}: {advice}"
     if backend.is_out_of_memory(error):
-        return Status.OOM, f"ran out of memory: {describe(error)}"
+        subject = "its call fitted, but the check " if _arose_in_check(error) else ""
+        return Status.OOM, f"{subject}ran out of memory: {describe(error)}"
     if while_building and isinstance(error, TypeError) and "required positional" in str(error):
         return Status.ERROR, f"{describe(error)}; a plain function needs _partial_: true"
     return Status.ERROR, describe(error) + _place_in(entry.top_module, error)
@@ -107,6 +109,11 @@ def classify_for_all(error: BaseException, backend: Backend) -> tuple[Status, st
         return Status.UNAVAILABLE, str(error)
     status = Status.OOM if backend.is_out_of_memory(error) else Status.ERROR
     return status, f"in the inputs or the reference: {describe(error)}"
+
+
+def _arose_in_check(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals is vars(judge) for frame, _ in frames)
 
 
 def _place_in(top_module: str, error: BaseException) -> str:
