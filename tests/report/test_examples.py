@@ -7,14 +7,19 @@ from statistics import median
 
 import pytest
 
-FOLDERS = [Path("examples/h100"), Path(__file__).with_name("format_1_h100")]
-ROLLOUT_KEYS = ("model", "workload.num_prompts", "workload.lengths", "workload.temperature")
+EXAMPLES, RELEASED = Path("examples/h100"), Path(__file__).with_name("format_1_h100")
+ROLLOUT_KEYS = ("model", "workload.num_prompts", "workload.lengths")
 README, FIGURES = Path("README.md").read_text(), Path("docs/figures.md").read_text()
 
 
 @pytest.fixture
-def rows(command):
-    code, out, err = command(*FOLDERS, "--format", "json")
+def folder():
+    return EXAMPLES
+
+
+@pytest.fixture
+def rows(command, folder):
+    code, out, err = command(folder, "--format", "json")
     assert (code, err) == (0, "")
     return json.loads(out)
 
@@ -24,10 +29,10 @@ def row_at(rows, **keys):
     return row
 
 
-def test_every_stored_row_opens_whole(rows):
-    paths = [path for folder in FOLDERS for path in folder.rglob("result.json")]
-    results = [json.loads(path.read_text()) for path in paths]
-    assert len(results) == 14
+@pytest.mark.parametrize("folder", [EXAMPLES, RELEASED], ids=["examples", "released"])
+def test_every_stored_row_opens_whole(rows, folder):
+    results = [json.loads(path.read_text()) for path in folder.rglob("result.json")]
+    assert len(results) == 8
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
     for result in results:
@@ -49,7 +54,7 @@ def step_cells(row):
 
 def test_the_readme_quotes_the_stored_step(command):
     table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", README, re.M)
-    folder = FOLDERS[0] / "grpo_step_qwen2_5_1_5b_no_checkpointing"
+    folder = EXAMPLES / "grpo_step_qwen2_5_1_5b_no_checkpointing"
     steps = json.loads(command(folder, "--format", "json")[1])
     assert len(table) == 3
     assert dict(table) == {row["implementation"]: step_cells(row) for row in steps}
@@ -73,7 +78,7 @@ def test_the_figures_quote_the_stored_results(rows):
 
 
 def test_the_figures_quote_the_stored_rollouts(command):
-    rows = json.loads(command(FOLDERS[0], "--where", "workload=rollout", "--format", "json")[1])
+    rows = json.loads(command(EXAMPLES, "--where", "workload=rollout", "--format", "json")[1])
     assert len(rows) == 8
     for ours in (row for row in rows if row["implementation"] == "graph"):
         point = {key: ours[key] for key in ("model", "workload.num_prompts", "workload.lengths")}
