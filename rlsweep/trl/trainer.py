@@ -37,7 +37,7 @@ class GRPOTrainer(HookedTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if ".".join(trl.__version__.split(".")[:2]) not in TESTED_RELEASES:
             warnings.warn(
-                f"rlsweep.trl is tested with TRL {', '.join(TESTED_RELEASES)}, not "
+                f"rlsweep.trl is tested with TRL {' and '.join(TESTED_RELEASES)}, not "
                 f"{trl.__version__}. It overrides private methods, which may have changed.",
                 stacklevel=2,
             )

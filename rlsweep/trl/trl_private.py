@@ -15,7 +15,7 @@ from transformers import Trainer
 
 from rlsweep.trl.scoring import Scores
 
-TESTED_RELEASES = ("1.20",)
+TESTED_RELEASES = ("1.20", "1.21")
 # A subclass that overrides one of these may compute a loss that depends on how rows are batched.
 LOSS_METHODS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 

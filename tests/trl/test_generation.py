@@ -183,7 +183,7 @@ def test_an_untested_release_of_trl_gets_a_warning(tmp_path, monkeypatch, recwar
     make_trainer(GRPOTrainer, tmp_path)
     assert not [warning for warning in recwarn if "tested with" in str(warning.message)]
     monkeypatch.setattr(trl, "__version__", "1.200.0")
-    with pytest.warns(UserWarning, match="tested with TRL 1.20, not 1.200.0"):
+    with pytest.warns(UserWarning, match="tested with TRL 1.20 and 1.21, not 1.200.0"):
         make_trainer(GRPOTrainer, tmp_path)
 
 

@@ -217,7 +217,7 @@ def test_vllms_importance_correction(mode, tmp_path, monkeypatch):
         return prompts, rows, [[[-5.0 - token % 4] for token in row] for row in rows], None, None
 
     engine = SimpleNamespace(
-        generate=generate, sync_weights=lambda: None, return_sampling_mask=False
+        generate=generate, sync_weights=lambda: None, sleep=lambda: None, return_sampling_mask=False
     )
     monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **unused: engine)
     trainer = assert_trains_as_trl(

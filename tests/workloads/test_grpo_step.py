@@ -216,10 +216,11 @@ class StandInForVllm:
     def __init__(self, model, **options):
         self.options = options
         self.own = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).eval()
-        worker = SimpleNamespace(model_runner=SimpleNamespace(model=self))
+        runner = SimpleNamespace(model=self, reload_weights=self.load_weights)
         self.llm_engine = SimpleNamespace(
-            model_executor=SimpleNamespace(driver_worker=worker),
+            model_executor=SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner)),
             engine_core=SimpleNamespace(shutdown=dist.destroy_process_group),
+            reset_encoder_cache=lambda: None,
             _finalizer=weakref.finalize(self, self.own.zero_grad),
         )
         assert Platform._global_graph_pool is None, "the last engine's pool is dead"
@@ -231,8 +232,8 @@ class StandInForVllm:
 
     bytecode_hook.__module__ = "vllm.compilation.wrapper"
 
-    def load_weights(self, weights):
-        assert not self.own.load_state_dict(dict(weights), strict=False).unexpected_keys
+    def load_weights(self, weights_iterator, is_checkpoint_format=True):
+        assert not self.own.load_state_dict(dict(weights_iterator), strict=False).unexpected_keys
 
     def reset_prefix_cache(self):
         pass
