@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from torch._dynamo.convert_frame import _bytecode_hooks
-
 
 def shut_down(llm: Any) -> None:
     """Ends an engine in this process, so that its memory can be freed and another can start.
@@ -16,8 +14,9 @@ def shut_down(llm: Any) -> None:
     llm.llm_engine._finalizer()
     # A model that derives from another, as Qwen3 does, has two hooks, and that call removes one.
     # The other would hold the weights and the pool. Hooks work only while an engine starts.
-    for key, hook in list(_bytecode_hooks.items()):
+    hooks = import_module("torch._dynamo.convert_frame")._bytecode_hooks
+    for key, hook in list(hooks.items()):
         if hook.__module__.startswith("vllm."):
-            del _bytecode_hooks[key]
+            del hooks[key]
     # The pool dies with this engine's CUDA graphs, and PyTorch refuses to capture into it again.
     type(import_module("vllm.platforms").current_platform)._global_graph_pool = None
