@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection
 
+MAX_DESCRIPTION = 400
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
@@ -54,4 +55,5 @@ def first_line(error: BaseException) -> str:
 
 def describe(error: BaseException) -> str:
     """An exception in one line of bounded length; the log has the rest."""
-    return f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")[:400]
+    line = f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")
+    return line if len(line) <= MAX_DESCRIPTION else f"{line[: MAX_DESCRIPTION - 3]}..."
