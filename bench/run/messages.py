@@ -44,6 +44,7 @@ class DeviceInfo:
     knows_compile_time: bool = True
     obstacle: str | None = None  # why no device was opened, which makes the rest a placeholder
     uuids: tuple[str, ...] = ()  # of the GPUs that a process here can see, in order
+    host_cpu: str | None = None  # of the worker, which need not be on the launcher's machine
 
     @classmethod
     def unknown(cls, query: DeviceQuery, obstacle: str) -> Self:

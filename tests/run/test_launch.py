@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from bench import aggregate
+from bench.core.cpu import cpu_model
 from bench.run.pool.probes import device_info
 from tests.planted import entry, only
 
@@ -46,6 +47,7 @@ def test_result_keeps_samples_and_provenance(launch):
     assert outcome["check"].keys() == outcome["recheck"].keys() >= {"loss", "grad_weight"}
     assert outcome["timer"] in ("perf_counter", "cuda_events")
     assert provenance["device"]["versions"]["torch"] == torch.__version__
+    assert provenance["host_cpu"] == cpu_model()
     assert "measure.warmup=2" in provenance["command"]
     head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True).stdout
     assert provenance["git_commit"] == (head.strip() or None)

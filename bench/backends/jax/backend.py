@@ -3,7 +3,6 @@
 import gc
 import os
 import platform
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -37,6 +36,7 @@ from bench.core.backend import (
     Monitor,
     Sample,
 )
+from bench.core.cpu import cpu_model
 from bench.core.errors import InputError
 from bench.core.hardware import HardwareConfig
 from bench.core.phases import record_moments, record_phases, sum_phases
@@ -152,9 +152,7 @@ def _describe(devices: list[Any]) -> Device:
     if flags := os.environ.get("XLA_FLAGS"):
         versions["XLA_FLAGS"] = flags  # they change the compiler as a release would
     if first.platform == "cpu":
-        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = f"{models[0] if models else platform.machine()}"
-        name += f" ({len(os.sched_getaffinity(0))} threads)"
+        name = f"{cpu_model()} ({len(os.sched_getaffinity(0))} threads)"
         return Device("cpu", name, psutil.virtual_memory().total // len(devices), versions)
     if not first.memory_stats():
         raise InputError("XLA_PYTHON_CLIENT_ALLOCATOR: that allocator counts no memory; unset it")

@@ -33,13 +33,14 @@ class ResultFile:
     def __init__(self, launch_folder: Path, task: Task, provenance: dict[str, Any]) -> None:
         self.folder = _start_point_folder(launch_folder, task)
         started = datetime.now(UTC).isoformat(timespec="milliseconds")
-        about = {"started": started, "device": asdict(task.info.device)}
         self._result = Result(
             id=uuid.uuid4().hex,
             point=task.point.identity(),
             config=asdict(task.point),
             provenance={
-                **about,
+                "started": started,
+                "device": asdict(task.info.device),
+                "host_cpu": task.info.host_cpu,
                 "overrides": task.planned.overrides,
                 **task.placement,
                 **provenance,

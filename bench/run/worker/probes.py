@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from bench.core.backend import load_backend
+from bench.core.cpu import cpu_model
 from bench.core.errors import InputError, Unavailable, describe
 from bench.core.hardware import HardwareConfig
 from bench.core.point import Point
@@ -27,6 +28,7 @@ def measure_device(send: Send, query: DeviceQuery) -> None:
             gpus=getattr(backend, "gpus", 0),
             knows_compile_time=backend.compile_ms() is not None,
             uuids=tuple(getattr(backend, "uuids", ())),
+            host_cpu=cpu_model(),
         )
         send(info)
     except InputError as error:
