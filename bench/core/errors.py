@@ -49,6 +49,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
+def clipped(text: str, length: int, mark: str = "…") -> str:
+    return text if len(text) <= length else text[: length - len(mark)] + mark
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), "")
 
@@ -56,4 +60,4 @@ def first_line(error: BaseException) -> str:
 def describe(error: BaseException) -> str:
     """An exception in one line of bounded length; the log has the rest."""
     line = f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")
-    return line if len(line) <= MAX_DESCRIPTION else f"{line[: MAX_DESCRIPTION - 3]}..."
+    return clipped(line, MAX_DESCRIPTION, "...")

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from bench.core.errors import clipped
 from bench.core.point import as_typed
 from bench.report.columns import ENERGY, INTERVAL, SPREAD, column_of, measured
 from bench.report.glossary import Glossary, Terms, common_terms
 from bench.report.pool import Pool
 from bench.report.rows import Contest, Report, Row, is_ranked
-from bench.report.text import clipped, figure
+from bench.report.text import figure
 
 Columns = dict[str, list[str]]  # by heading, a cell for each row
 

@@ -54,10 +54,6 @@ def memory_text(gib: float) -> str:
     return f"{figure(gib * per_gib, 3)}\N{NO-BREAK SPACE}{unit}" if gib else "0"
 
 
-def clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 
 from packaging.version import InvalidVersion, Version
 
-from bench.core.errors import InputError, suggest
+from bench.core.errors import InputError, clipped, suggest
 from bench.core.point import DTYPE_ALIASES, as_typed
 from bench.core.sizes import read_size
 from bench.report.rows import COLUMNS, Report, Row
-from bench.report.text import clipped
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 20

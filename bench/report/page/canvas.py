@@ -14,9 +14,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from bench.core.errors import printable
+from bench.core.errors import clipped, printable
 from bench.report.page.looks import Look
-from bench.report.text import clipped
 
 WIDTH_IN = 4.7  # narrow, so that its text can be read on a phone
 PLOT_HEIGHT_IN = 2.9
