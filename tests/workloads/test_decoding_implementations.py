@@ -1,6 +1,8 @@
 """Every entry of the two workloads, with its real library."""
 
+import gc
 import threading
+import weakref
 from importlib.util import find_spec
 
 import pytest
@@ -83,6 +85,19 @@ def test_an_engine_passes_on_its_logprobs(name, case):
     finally:
         engine.close()
     assert name == "vllm" or threading.active_count() == threads
+
+
+@pytest.mark.gpu
+def test_a_closed_vllm_leaves_no_layer_alive():
+    pytest.importorskip("vllm")
+    (planned,) = plan_points([*CASES["qwen3"], *WIDER, "dtype=bf16", "only=vllm"], multirun=False)
+    engine = instantiate(planned.entries[0].config)
+    assert verdict(DecodingProblem(planned.point, DEVICE), engine) is None
+    (layers,) = engine._llm.apply_model(lambda model: weakref.WeakSet(model.modules()))
+    assert layers
+    engine.close()
+    gc.collect()
+    assert not layers
 
 
 @pytest.mark.parametrize("name", ["hf_continuous", "vllm", "sglang"])

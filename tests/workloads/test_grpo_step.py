@@ -4,6 +4,7 @@ import os
 import sys
 import weakref
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -213,10 +214,12 @@ class Platform:
 class StandInForVllm:
     """As much of `vllm.LLM` as TRL uses, with weights of its own that start at random."""
 
+    LAYERWISE_INFO: ClassVar = weakref.WeakKeyDictionary()
+
     def __init__(self, model, **options):
         self.options = options
         self.own = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).eval()
-        runner = SimpleNamespace(model=self, reload_weights=self.load_weights)
+        runner = SimpleNamespace(model=self, reload_weights=self.reload_weights)
         self.llm_engine = SimpleNamespace(
             model_executor=SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner)),
             engine_core=SimpleNamespace(shutdown=dist.destroy_process_group),
@@ -234,6 +237,13 @@ class StandInForVllm:
 
     def load_weights(self, weights_iterator, is_checkpoint_format=True):
         assert not self.own.load_state_dict(dict(weights_iterator), strict=False).unexpected_keys
+
+    def reload_weights(self, **arguments):
+        self.load_weights(**arguments)
+        self.LAYERWISE_INFO.update({layer: layer.load_state_dict for layer in self.own.modules()})
+
+    def apply_model(self, function):
+        return [function(self.own)]
 
     def reset_prefix_cache(self):
         pass
@@ -265,6 +275,8 @@ def vllm(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "vllm.envs", SimpleNamespace(VLLM_CACHE_ROOT=tmp_path))
     platforms = SimpleNamespace(current_platform=Platform())
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+    layerwise = "vllm.model_executor.model_loader.reload.layerwise"
+    monkeypatch.setitem(sys.modules, layerwise, StandInForVllm)
     monkeypatch.setattr(Platform, "_global_graph_pool", None)
     names = {"is_vllm_available": lambda min_version=None: not min_version, "LLM": None}
     for name, value in (names | {"SamplingParams": Params}).items():
@@ -283,15 +295,19 @@ def test_an_engine_can_start_again_and_the_first_is_freed_in_one_collection(vllm
     def start_and_close():
         trainer = TrlVllm(**UNPADDED)
         trainer.setup(*step_problem().setup_arguments())
+        trainer._llm.reload_weights(weights_iterator=[])
         weights = weakref.ref(trainer._llm.own)
         trainer.close()
         return weights
 
+    others_layer = torch.nn.Identity()
+    StandInForVllm.LAYERWISE_INFO[others_layer] = None
     with register_bytecode_hook(lambda old_code, new_code: None) as foreign:
         engines = [start_and_close(), start_and_close()]
         assert foreign.id in foreign.hooks_dict_ref()
     gc.collect()
     assert [weights() for weights in engines] == [None, None]
+    assert others_layer in StandInForVllm.LAYERWISE_INFO
 
 
 def test_an_engine_with_stale_weights_is_caught(vllm):
