@@ -8,7 +8,8 @@ from statistics import median
 import pytest
 
 EXAMPLES, RELEASED = Path("examples/h100"), Path(__file__).with_name("format_1_h100")
-ROLLOUT_KEYS = ("model", "workload.num_prompts", "workload.lengths")
+ROLLOUT_KEYS = ("model", "workload.num_prompts", "workload.prompt_len", "workload.lengths")
+POINT_KEYS = (*ROLLOUT_KEYS, "workload.checkpointing")
 README, FIGURES = Path("README.md").read_text(), Path("docs/figures.md").read_text()
 
 
@@ -29,15 +30,17 @@ def row_at(rows, **keys):
     return row
 
 
-@pytest.mark.parametrize("folder", [EXAMPLES, RELEASED], ids=["examples", "released"])
-def test_every_stored_row_opens_whole(rows, folder):
+@pytest.mark.parametrize(
+    ("folder", "count"), [(EXAMPLES, 11), (RELEASED, 8)], ids=["examples", "released"]
+)
+def test_every_stored_row_opens_whole(rows, folder, count):
     results = [json.loads(path.read_text()) for path in folder.rglob("result.json")]
-    assert len(results) == 8
+    assert len(results) == count
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
     for result in results:
         point = {key: result["point"].get(key) for key in ("workload", "seq_len", "batch_size")}
-        point |= {key: result["point"][key] for key in ROLLOUT_KEYS if key in result["point"]}
+        point |= {key: result["point"][key] for key in POINT_KEYS if key in result["point"]}
         for name, stored in result["implementations"].items():
             row = row_at(rows, implementation=name, **point)
             assert (row["status"], row["energy_j"]) == (stored["status"], stored["energy_j"])
@@ -62,10 +65,17 @@ def test_the_readme_quotes_the_stored_step(command):
 
 def test_the_figures_quote_the_stored_steps(rows):
     steps = [row for row in rows if row["workload"] == "grpo_step"]
-    assert len(steps) == 3
+    assert len(steps) == 5
     for row in steps:
         cells = f"{step_cells(row)} | {row['samples']} |"
         assert re.search(rf"`{row['implementation']}`\** \| {re.escape(cells)}", FIGURES), cells
+
+
+def test_the_figures_quote_the_stored_start_up():
+    path = EXAMPLES / "grpo_step_qwen2_5_1_5b_checkpointing/result.json"
+    for name, stored in json.loads(path.read_text())["implementations"].items():
+        start_up_s = (stored["setup_ms"] + stored["first_call_ms"]) / 1000
+        assert re.search(rf"^\| \**`{name}`.* \| {start_up_s:.1f} \|$", FIGURES, re.M), name
 
 
 def test_the_figures_quote_the_stored_results(rows):
@@ -79,9 +89,9 @@ def test_the_figures_quote_the_stored_results(rows):
 
 def test_the_figures_quote_the_stored_rollouts(command):
     rows = json.loads(command(EXAMPLES, "--where", "workload=rollout", "--format", "json")[1])
-    assert len(rows) == 8
+    assert len(rows) == 12
     for ours in (row for row in rows if row["implementation"] == "graph"):
-        point = {key: ours[key] for key in ("model", "workload.num_prompts", "workload.lengths")}
+        point = {key: ours[key] for key in ROLLOUT_KEYS}
         theirs = row_at(rows, implementation="vllm", **point)
         own_s, their_s = (row["median_ms"] / 1000 for row in (ours, theirs))
         cells = [f"{figure:.2f}" for figure in (own_s, their_s, their_s / own_s)]
@@ -91,7 +101,7 @@ def test_the_figures_quote_the_stored_rollouts(command):
 
 def test_the_readmes_other_cases_are_among_the_figures():
     cases = re.findall(r"\| ([\d.]+) (?:s|ms|µs) \| ([\d.]+) \(`(\w+)`", README)
-    assert len(cases) == 8
+    assert len(cases) == 9
     tables = re.findall(r"(?:^\|.*\n)+", FIGURES, re.M)
     for ours, theirs, peer in cases:
         parts = (f"| {ours} ", f"| {theirs} ", f"`{peer}`")
