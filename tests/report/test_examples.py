@@ -31,7 +31,7 @@ def row_at(rows, **keys):
 
 
 @pytest.mark.parametrize(
-    ("folder", "count"), [(EXAMPLES, 11), (RELEASED, 8)], ids=["examples", "released"]
+    ("folder", "count"), [(EXAMPLES, 12), (RELEASED, 8)], ids=["examples", "released"]
 )
 def test_every_stored_row_opens_whole(rows, folder, count):
     results = [json.loads(path.read_text()) for path in folder.rglob("result.json")]
@@ -64,8 +64,8 @@ def test_the_readme_quotes_the_stored_step(command):
 
 
 def test_the_figures_quote_the_stored_steps(rows):
-    steps = [row for row in rows if row["workload"] == "grpo_step"]
-    assert len(steps) == 5
+    steps = [row for row in rows if (row["workload"], row["status"]) == ("grpo_step", "ok")]
+    assert len(steps) == 8
     for row in steps:
         cells = f"{step_cells(row)} | {row['samples']} |"
         assert re.search(rf"`{row['implementation']}`\** \| {re.escape(cells)}", FIGURES), cells
