@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,6 +59,33 @@ def test_a_bias_a_scale_and_a_cap_in_several_chunks(route, tma):
     inputs = with_bias(inputs_on(route, [7, 12], seq_len=12, hidden=40, vocab=257))
     inputs["token_ids"][:, ::2] = 256  # alone in its tile
     assert_right(inputs, route.tolerance, HEAD, chunk_tokens=10, tma=tma)
+
+
+@pytest.mark.parametrize(
+    ("head", "std", "shares"), [(HEAD, 3, (1, 0)), ({}, 60, (1, 0)), ({}, 3, (1, 1))]
+)
+def test_kept_logits_give_the_same_results(route, head, std, shares):
+    inputs = with_bias(inputs_on(route, [7, 12], seq_len=12, vocab=257, std=std))
+    tolerance = max(route.tolerance, 1e-3 * (std > 40))
+    assert_right(inputs, tolerance, head, shares, keep_logits=True, chunk_tokens=10)
+
+
+@pytest.mark.parametrize("lengths", [[5, 8], [0, 0]])
+def test_kept_logits_with_no_slope_give_no_gradient(route, lengths):
+    inputs = with_bias(inputs_on(route, lengths, vocab=100))
+    _, *gradients = run(lambda given: 0 * ours(given, keep_logits=True).logps.sum(), inputs)
+    assert [gradient.any().item() for gradient in gradients] == [False] * 3
+
+
+def test_kept_logits_outlast_other_calls_and_go_with_the_first_backward_pass(route):
+    inputs = inputs_on(route, [5, 8], vocab=100)
+    hidden = inputs["hidden"].requires_grad_()
+    logps = ours(inputs, keep_logits=True).logps
+    ours(inputs_on(route, [2, 1], vocab=100))
+    kept = weakref.ref(logps.grad_fn.next_functions[0][0].head)
+    first, second = (torch.autograd.grad(logps.sum(), hidden, retain_graph=True) for _ in range(2))
+    assert kept() is None
+    assert_close(first, [second[0].double()], route.tolerance)
 
 
 def test_a_vocabulary_of_many_blocks(route, monkeypatch):
@@ -123,10 +152,10 @@ def test_autocast_returns_gradients_in_the_leaves_type(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tma", [True, False])
-def test_a_real_heads_size(tma):
+@pytest.mark.parametrize("options", [{}, {"tma": False}, {"keep_logits": True}], ids=str)
+def test_a_real_heads_size(options):
     inputs = make_inputs([1100, 700], 1100, 1536, 151936, torch.bfloat16, "cuda")
-    assert_right(inputs, 1e-2, {}, (1, 0), chunk_tokens=1024, tma=tma)
+    assert_right(inputs, 1e-2, {}, (1, 0), chunk_tokens=1024, **options)
 
 
 def count_gemms(monkeypatch, step, inputs):
@@ -163,6 +192,17 @@ def test_the_number_of_gemms(route, monkeypatch, trained, gemms):
             (logps + entropy).sum().backward()
 
     assert count_gemms(monkeypatch, step, inputs) == pytest.approx(gemms, abs=0.05)
+
+
+@pytest.mark.parametrize(("trained", "gemms"), [(["hidden"], 1), (["hidden", "weight"], 2)])
+def test_with_kept_logits_the_backward_pass_takes_a_gemm_a_matrix(
+    route, monkeypatch, trained, gemms
+):
+    inputs = inputs_on(route, [8], vocab=100)
+    for name in trained:
+        inputs[name].requires_grad_()
+    loss = ours(inputs, keep_logits=True).logps.sum()
+    assert count_gemms(monkeypatch, loss.backward, inputs) == pytest.approx(gemms, abs=0.05)
 
 
 @pytest.mark.parametrize(

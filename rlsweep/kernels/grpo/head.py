@@ -43,8 +43,12 @@ class Head:
         with_entropy: bool = False,
         slopes: Slopes | None = None,
     ) -> None:
-        """`keep` is for `differentiate`, which only scores the tokens whose `movers` is zero."""
+        """`keep` is for `differentiate`, which only scores the tokens whose `movers` is zero.
+
+        Where the batch is one chunk, `differentiate` may follow `score`, and reuses its GEMM.
+        """
         self.inputs = inputs
+        self._is_scored = False  # before the slopes were known, so that some of them may be zero
         self._space = select_workspace(inputs.weight)(inputs, keep, with_entropy, slopes)
         self._space.start(mask, movers)
 
@@ -55,9 +59,10 @@ class Head:
     def score(self) -> Scores:
         entropy = torch.zeros_like(self.logps) if self._space.with_entropy else None
         scores = Scores(self.logps, torch.zeros_like(self.logps), entropy)
-        live, _ = self._space.listed()
+        live, _ = self._listed
         for chunk in self._exponentiated(live, first_is_done=True):
             self._space.write_scores(chunk, scores)
+        self._is_scored = True
         return scores
 
     def differentiate(
@@ -66,13 +71,14 @@ class Head:
         """From an objective or from [B, S] slopes: the slopes, and the gradients in `needs`."""
         space, bias, (needs_hidden, needs_weight, needs_bias) = self._space, self.inputs.bias, needs
         slopes, pulls = torch.zeros_like(self.logps), torch.empty_like(self.logps)
-        live, idle = space.listed()
-        for index, chunk in enumerate(self._exponentiated(live, first_is_done=True)):
+        live, idle = self._listed
+        first_is_done = not self._is_scored or len(live) <= space.capacity
+        for index, chunk in enumerate(self._exponentiated(live, first_is_done)):
             space.weigh_rows(chunk, source, self.logps, slopes, pulls)
             if needs_bias:
                 spread = space.spread_of(chunk).to(space.rows.dtype)
                 self._bias_total.add_(spread @ space.exps_of(len(chunk)))
-            if isinstance(source, Objective) and source.can_flatten_tokens:
+            if source.can_flatten_tokens if isinstance(source, Objective) else self._is_scored:
                 space.pack()
             if needs_hidden:
                 space.mix(chunk)
@@ -100,6 +106,10 @@ class Head:
 
     def evaluate(self, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         return self._space.evaluate(objective, self.logps)
+
+    @cached_property
+    def _listed(self) -> tuple[Tensor, Tensor]:
+        return self._space.listed()
 
     @cached_property
     def _grad_hidden(self) -> Tensor:

@@ -32,6 +32,7 @@ def fused_logprobs(
     chunk_tokens: int | None = None,
     accumulate_fp32: bool = False,
     tma: bool = True,
+    keep_logits: bool = False,
 ) -> Logprobs:
     """The log-probs of `token_ids` and the entropies, from logits that are never held whole.
 
@@ -48,6 +49,7 @@ def fused_logprobs(
         chunk_tokens: the most tokens whose logits are held at once; by default 2048 or 640 MiB.
         accumulate_fp32: sum the weight gradient over chunks in fp32, for 4 * V * H bytes.
         tma: False loads tiles as GPUs before Hopper always do.
+        keep_logits: hold all tokens' logits until the backward pass, which then saves a GEMM.
     """
     shape = hidden.shape[:-1]
     if weight.ndim != 2 or hidden.shape[-1:] != weight.shape[1:]:
@@ -63,12 +65,16 @@ def fused_logprobs(
         hidden.reshape(*grid, hidden.shape[-1]), weight, bias, token_ids.reshape(grid), mask,
         temperature, logit_scale, softcap, accumulate_fp32, chunk_tokens, tma,
     )  # fmt: skip
-    logps, entropies = _FusedLogprobs.apply(*inputs[:3], inputs, mask, bool(entropy))
+    leaves = inputs[:3]
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
+    # In fp16, kept exps need their row's largest logit first, which costs more GEMMs than it saves.
+    keep = bool(keep_logits) and training and inputs.hidden.dtype != torch.float16
+    logps, entropies = _FusedLogprobs.apply(*leaves, inputs, mask, bool(entropy), keep)
     return Logprobs(logps.view(shape), entropies.view(shape) if entropy else None)
 
 
 class _FusedLogprobs(torch.autograd.Function):
-    """Forward takes one GEMM. Backward repeats it, and takes one more for each matrix."""
+    """Forward takes one GEMM. Backward repeats it unless `keep`, and takes one a matrix."""
 
     @staticmethod
     def forward(
@@ -79,15 +85,20 @@ class _FusedLogprobs(torch.autograd.Function):
         inputs: Inputs,
         mask: Tensor,
         with_entropy: bool,
+        keep: bool,
     ) -> tuple[Tensor, Tensor | None]:
+        chunked = inputs._replace(chunk_tokens=mask.numel()) if keep else inputs
         with torch.cuda.device_of(hidden), without_autocast(hidden):
-            logps, lifts, entropy = Head(inputs, mask, with_entropy=with_entropy).score()
+            head = Head(chunked, mask, keep=keep, with_entropy=with_entropy)
+            logps, lifts, entropy = head.score()
+        ctx.head = head if keep else None
         # A copy, so that the caller may change the results in place.
         results = None if entropy is None else torch.stack([logps, entropy])
         ctx.save_for_backward(hidden, weight, bias, inputs.token_ids, mask, lifts, results)
         ctx.settings = inputs[4:]
         ctx.set_materialize_grads(False)
-        return logps, entropy
+        # The head must not hold a result, which would then hold it through the graph.
+        return logps.clone() if keep else logps, entropy
 
     @staticmethod
     @once_differentiable
@@ -95,13 +106,17 @@ class _FusedLogprobs(torch.autograd.Function):
         ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, token_ids, mask, lifts, results = ctx.saved_tensors
+        head, ctx.head, needs = ctx.head, None, ctx.needs_input_grad[:3]
         with torch.cuda.device_of(hidden), without_autocast(hidden):
             by_logps = torch.zeros_like(lifts) if grad_logps is None else grad_logps.where(mask, 0)
             slopes = Slopes(by_logps.contiguous(), lifts)
             if grad_entropy is not None:
                 slopes = _blended(by_logps, grad_entropy.where(mask, 0), lifts, *results)
+            elif head is not None:
+                return *head.differentiate(slopes.values, needs)[1], *[None] * 4
+            del head  # before another chunk of exps is made
             inputs = Inputs(hidden, weight, bias, token_ids, *ctx.settings)
-            return *recompute_gradients(inputs, slopes, ctx.needs_input_grad[:3]), None, None, None
+            return *recompute_gradients(inputs, slopes, needs), *[None] * 4
 
 
 def _blended(

@@ -130,12 +130,15 @@ class TorchWorkspace(Workspace):
         self._raised, self._sums, self._moments = lifts, sums, moments
 
     def _sweep(self, rows: Tensor, shift: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Fills `exps`; returns its rows' sums and largest exponents."""
+        """Fills `exps` and the moments; returns its rows' sums and largest exponents."""
         sums, peaks = torch.zeros_like(shift), torch.zeros_like(shift)
+        self._moments = torch.zeros_like(shift)
         for columns, exponents, bend in self._blocks(rows, shift):
             peaks = torch.maximum(peaks, exponents.amax(1))
             exps = exponents.exp_()
             sums += exps.sum(1)
+            if self.with_entropy:
+                self._moments += exps.xlogy(exps).sum(1)
             if self.blend is not None:
                 constant, linear, _ = self.blend.flatten(1)[:, positions, None]
                 exps = constant * exps + linear * exps.xlogy(exps)

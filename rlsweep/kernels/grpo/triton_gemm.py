@@ -115,17 +115,20 @@ def exp_gemm(
             blend = stats + BLEND * capacity + index if BLENDS else None
             # In halves, a tile takes little enough shared memory for a fourth stage of loads.
             first, second = tl.split(tl.permute(tl.reshape(acc, (TILE_M, 2, HALF)), (0, 2, 1)))
-            total = _exponentiate(
+            total, moment = _exponentiate(
                 first, exps, row, column, inside, target, shift, blend,
                 capacity, scale, cap, VOCAB, HALF, TMA,
             )  # fmt: skip
             column += HALF
-            rest = _exponentiate(
+            rest, rest_moment = _exponentiate(
                 second, exps, row, column, inside, target, shift, blend,
                 capacity, scale, cap, VOCAB, HALF, TMA,
             )  # fmt: skip
             total += tl.where(column < VOCAB, rest, 0.0)
             tl.store(stats + (SUMS + column_tile) * capacity + index, total, inside)
+            if moments is not None:
+                moment += tl.where(column < VOCAB, rest_moment, 0.0)
+                tl.store(moments + column_tile * capacity + index, moment * (1 / LOG2_E), inside)
             if PASS == TRY:
                 tl.store(raised + index, 1.0, inside & (total > tl.exp(headroom)))
 
@@ -178,8 +181,8 @@ def _exponentiate(
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     TMA: tl.constexpr,
-) -> tl.tensor:
-    """Stores a block of exps, and returns its rows' sums."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Stores a block of exps, and returns its rows' sums of exps, and of exps times exponents."""
     keep = _are_others(column, target, VOCAB, WIDTH)
     exponents = products * (scale * LOG2_E) - (shift * LOG2_E)[:, None]
     values = tl.exp2(tl.where(keep, exponents, float("-inf")))
@@ -198,4 +201,4 @@ def _exponentiate(
         places = exps + (tl.cast(row, tl.int64) * PITCH + column) + offsets
         room = tl.cast(PITCH, tl.int32) - column  # Triton 3.8's interpreter needs the cast.
         tl.store(places, stored, inside[:, None] & (columns < room))
-    return tl.sum(values, 1)
+    return tl.sum(values, 1), tl.sum(values * tl.maximum(exponents, NO_PRODUCT), 1)

@@ -93,7 +93,7 @@ def write_scores(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Joins the tiles of the SCORE pass, as an online softmax does."""
+    """Joins the tiles as an online softmax does. Without `peaks`, all have their row's shift."""
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     inside = index < tl.load(integers(stats) + COUNT * capacity)
     lift, others = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.float32)
@@ -101,7 +101,10 @@ def write_scores(
     for start in range(0, PARTS, BLOCK):
         part = start + tl.arange(0, BLOCK)[:, None]
         place, present = part * capacity + index, (part < PARTS) & inside
-        peak = tl.load(peaks + place, present, 0.0)
+        if peaks is None:
+            peak = tl.load(stats + RAISED * capacity + index[None, :], inside[None, :], 0.0)
+        else:
+            peak = tl.load(peaks + place, present, 0.0)
         sums = tl.load(stats + SUMS * capacity + place, present, 0.0)
         drop = tl.minimum(lift - tl.max(peak, 0), 0.0)
         lift -= drop

@@ -180,18 +180,24 @@ class TritonWorkspace(Workspace):
         programs = 8 * tiling_for(tensor.device).programs
         triton_rows.scale_unless_one[(programs,)](tensor, factor, tensor.numel(), 4 * ROW_BLOCK)
 
-    @cached_property
-    def _peaks_and_moments(self) -> tuple[Tensor, Tensor | None]:
+    @property
+    def _peaks_and_moments(self) -> tuple[Tensor | None, Tensor | None]:
         """Beside each tile's sum: its largest exponent, and its sum of exps times exponents."""
-        peaks = self._stats.new_empty(self._parts, self.capacity)
-        return peaks, torch.empty_like(peaks) if self.with_entropy else None
+        return self._peaks if self.exps is None else None, self._moments
+
+    @cached_property
+    def _peaks(self) -> Tensor:
+        return self._stats.new_empty(self._parts, self.capacity)
+
+    @cached_property
+    def _moments(self) -> Tensor | None:
+        return self._stats.new_empty(self._parts, self.capacity) if self.with_entropy else None
 
     def _multiply(self, positions: Tensor) -> None:
         tiling, self._is_packed = self._tiling, False
         passes: tuple[Any, ...] = (TRY, RAISE, REDO)
-        per_tile: tuple[Tensor | None, ...] = (None, None)
         if self.exps is None:
-            passes, per_tile = (SCORE,), self._peaks_and_moments
+            passes = (SCORE,)
         elif self.lifts is not None:
             passes, blend = (LIFTED,), (None, None) if self.blend is None else self.blend[:2]
             launch(
@@ -206,9 +212,9 @@ class TritonWorkspace(Workspace):
         for which in passes:
             launch(
                 exp_gemm, (tiling.programs, 1),
-                *matrices, self.bias, *per_tile, self._stats, self.capacity, self.scale, self.cap,
-                self.headroom, self.vocab_size, self.hidden_size, *tiling[:3], tiling.programs,
-                tiling.tma, self.blend is not None, which.value,
+                *matrices, self.bias, *self._peaks_and_moments, self._stats, self.capacity,
+                self.scale, self.cap, self.headroom, self.vocab_size, self.hidden_size,
+                *tiling[:3], tiling.programs, tiling.tma, self.blend is not None, which.value,
                 num_warps=tiling.warps, num_stages=tiling.stages,
             )  # fmt: skip
 

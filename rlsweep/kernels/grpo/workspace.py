@@ -110,7 +110,7 @@ class Workspace(ABC):
 
     @abstractmethod
     def write_scores(self, positions: Tensor, scores: Scores) -> None:
-        """For a chunk that was exponentiated with no `exps`."""
+        """For a chunk that was exponentiated with no known lifts."""
 
     @abstractmethod
     def weigh_rows(
