@@ -2,7 +2,8 @@
 
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from rlsweep.trl import private
 from rlsweep.trl.packs import Pack
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # by the queries, keys and values
 
 
 @cache
@@ -21,6 +24,17 @@ def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     widest = 256 if capability in ((8, 0), (9, 0)) else 192  # others have less shared memory
     is_built = torch.backends.cuda.is_flash_attention_available()
     return is_built and capability >= (8, 0) and head_dim % 8 == 0 and head_dim <= widest
+
+
+def own_kernels(query: Tensor, window: int) -> ModuleType | None:
+    """Where ours are faster than FlashAttention, and need not give the same sums each time."""
+    is_hopper = query.is_cuda and torch.cuda.get_device_capability(query.device) == (9, 0)
+    is_usual = query.shape[2] in (64, 128) and not window
+    if not (is_hopper and is_usual) or torch.are_deterministic_algorithms_enabled():
+        return None
+    from rlsweep.kernels import triton_spans
+
+    return triton_spans
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:
@@ -80,8 +94,11 @@ def _flash(
     scale: float, window: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     key, value = key.index_select(0, keys), value.index_select(0, keys)
-    spans = _spans(starts, host_starts)
-    out, log_sums = private.flash_forward(query.contiguous(), key, value, spans, scale, window)
+    if kernels := own_kernels(query, window):
+        out, log_sums = kernels.forward(query.contiguous(), key, value, starts, scale)
+    else:
+        spans = _spans(starts, host_starts)
+        out, log_sums = private.flash_forward(query.contiguous(), key, value, spans, scale, window)
     return out.contiguous(), log_sums.contiguous()
 
 
@@ -90,11 +107,13 @@ def _flash_backward(
     grad: Tensor, out: Tensor, log_sums: Tensor,
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, starts: Tensor, host_starts: Tensor,
     scale: float, window: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    query_grad, key_grad, value_grad = private.flash_backward(
-        grad.contiguous(), query.contiguous(), key.index_select(0, keys),
-        value.index_select(0, keys), out, log_sums, _spans(starts, host_starts), scale, window,
-    )  # fmt: skip
+) -> Gradients:  # fmt: skip
+    gathered = key.index_select(0, keys), value.index_select(0, keys)
+    tensors = grad.contiguous(), query.contiguous(), *gathered, out, log_sums
+    spans = _spans(starts, host_starts)
+    if kernels := own_kernels(query, window):
+        return cast(Gradients, kernels.backward(*tensors, starts, spans.most_keys, keys, scale))
+    query_grad, key_grad, value_grad = private.flash_backward(*tensors, spans, scale, window)
 
     def summed(grads: Tensor) -> Tensor:
         """Over the rows that share each key, in fp32."""

@@ -64,7 +64,9 @@ def breaks_graphs(model: Any) -> bool:
     return has_variants or any(adapter.target_parameters for adapter in adapters)
 
 
-def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile: bool) -> None:
+def accept_packs(
+    model: Any, temperature: float, *, fp32_head: bool, may_compile: bool, is_sharded: bool
+) -> None:
     """Makes `model(pack=..., entropy=...)` return log-probs and entropies.
 
     Callers go through the model and its layers as usual, so the hooks of DDP, FSDP2 and gradient
@@ -86,16 +88,24 @@ def accept_packs(model: Any, temperature: float, *, fp32_head: bool, may_compile
         weight = head.weight
         if fp32_head:
             hidden, weight = hidden.float(), weight.float()
+        keep_logits = not (fp32_head or is_sharded) and _has_room_for_logits(self)
         with torch.autocast(hidden.device.type, enabled=False) if fp32_head else nullcontext():
             logps, entropies = fused_logprobs(
                 hidden, weight, pack.targets, temperature=temperature, entropy=kwargs["entropy"],
-                **head.keywords(),
+                keep_logits=keep_logits, **head.keywords(),
             )  # fmt: skip
         return pack.spread(logps), None if entropies is None else pack.spread(entropies)
 
     model.forward = MethodType(forward, model)
     for layer in model.base_model.layers:
         layer.forward = MethodType(_layer_forward, layer)
+
+
+def _has_room_for_logits(model: Any) -> bool:
+    """Whether they are few beside what the layers keep, which is several times the MLPs' width."""
+    layers, config = model.base_model.layers, model.config
+    kept_layers = sum(not layer.gradient_checkpointing for layer in layers)
+    return bool(config.vocab_size <= kept_layers * config.intermediate_size)
 
 
 def _layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -98,6 +98,7 @@ class GRPOTrainer(HookedTrainer):
                 self.temperature,
                 fp32_head=self.args.cast_lm_head_to_fp32,
                 may_compile=not (has_own_kernels or breaks_graphs(model)),
+                is_sharded=self.is_fsdp_enabled,  # FSDP may checkpoint the layers from outside
             )
 
     def _check_regrouping(self) -> None:

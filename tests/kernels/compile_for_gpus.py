@@ -20,7 +20,7 @@ from bench.backends.torch.common import DTYPES
 from bench.run.plan import plan_points
 from bench.workloads.decoding.model import transformers_config
 from rlsweep import fused_grpo_loss, fused_logprobs
-from rlsweep.kernels import processors, triton_overlap
+from rlsweep.kernels import processors, triton_overlap, triton_spans
 from rlsweep.kernels.decode import triton_ops
 from rlsweep.kernels.decode.cache import Cache
 from rlsweep.kernels.decode.completions import Completions
@@ -151,6 +151,16 @@ def compile_head(has_options):
     fused_grpo_loss(hidden, weight, *batch).loss.backward()
     options = {"bias": bias, "softcap": 30} if has_options else {}
     sum(fused_logprobs(hidden, weight, token_ids, **options)).sum().backward()
+    if has_options:
+        fused_logprobs(hidden, weight, token_ids, keep_logits=True, **options)
+
+
+def compile_spans():
+    with torch.device("meta"):
+        query, key = (torch.empty(8192, heads, 128, dtype=torch.bfloat16) for heads in (12, 2))
+        starts, origins = torch.empty(2, 25, dtype=torch.int32), torch.arange(8192)
+    results = triton_spans.forward(query, key, key, starts, 0.1)
+    triton_spans.backward(query, query, key, key, *results, starts, 1280, origins, 0.1)
 
 
 def compile_qknorm(world_size):
@@ -172,6 +182,8 @@ def compile_for(name):
     recorder.rows = None
     compile_head(has_options=name == "sm_90")  # which they bring within 2 KiB of its limit
     compile_qknorm(1 if torch.version.hip else 8)
+    if name == "sm_90":
+        compile_spans()
     return recorder.report()
 
 

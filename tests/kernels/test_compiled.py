@@ -16,7 +16,8 @@ from tests.kernels.gpus import GPUS
 triton = pytest.importorskip("triton")
 triton_stages = pytest.importorskip("rlsweep.kernels.triton_stages")
 
-PIPELINED = {"_project", "_expand", "_attend_row", "_attend_tile", "exp_gemm"}
+ONLY_ON_HOPPER = {"_attend_spans", "_query_grads", "_key_grads"}
+PIPELINED = {"_project", "_expand", "_attend_row", "_attend_tile", "exp_gemm", *ONLY_ON_HOPPER}
 # These read a few numbers for each token, and no rows.
 SCALAR = {"evaluate", "gather_known", "order_rows", "write_scores"}
 WIDE_LOAD = re.compile(r"cp\.async\.(cg|bulk\.tensor)|ld\.global\S*\.v\d\.b(32|64)|load_dwordx\d")
@@ -53,7 +54,8 @@ def test_every_kernel_compiles_fits_and_loads_in_vectors(monkeypatch, tmp_path, 
     for target, gpu in GPUS.items():
         with subtests.test(target):
             kernels = reports[target]["kernels"]
-            assert {kernel["name"] for kernel in kernels} == launched_kernels()
+            unused = set() if target == "sm_90" else ONLY_ON_HOPPER
+            assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
             assert max(kernel["shared_bytes"] for kernel in kernels) <= 1024 * gpu.shared_kib
             assert set(reports[target]["refused"]) <= set(SHORTENED.get(target, []))
             assert set(lacking(WIDE_LOAD, kernels)) <= SCALAR

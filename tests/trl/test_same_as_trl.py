@@ -4,13 +4,14 @@ import inspect
 import pickle
 from functools import partial, wraps
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import trl
 from peft import LoraConfig, get_peft_model
 
-from rlsweep.trl import GRPOTrainer, regrouping
+from rlsweep.trl import GRPOTrainer, forward, regrouping
 from rlsweep.trl.forward import breaks_graphs
 from tests.language_models import GATED, make_model
 from tests.trl.training import (
@@ -311,3 +312,18 @@ def test_the_model_can_still_be_pickled(tmp_path):
 def test_layers_with_dora_are_not_compiled(use_dora):
     model = get_peft_model(make_model(), LoraConfig(r=4, use_dora=use_dora))
     assert breaks_graphs(model) == use_dora
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "is_kept"),
+    [
+        (100, OFF_POLICY, True),
+        (100, {"entropy_coef": 0.1}, True),
+        (100, {"gradient_checkpointing": True}, False),
+        (99, {}, False),
+    ],
+)
+def test_logits_are_kept_only_beside_larger_activations(width, options, is_kept, tmp_path):
+    with patch.object(forward, "fused_logprobs", wraps=forward.fused_logprobs) as head:
+        assert_trains_as_trl(tmp_path, lambda: make_model(intermediate_size=width), **options)
+    assert {call.kwargs["keep_logits"] for call in head.mock_calls} == {is_kept}
