@@ -31,16 +31,17 @@ def row_at(rows, **keys):
 
 
 @pytest.mark.parametrize(
-    ("folder", "count"), [(EXAMPLES, 12), (RELEASED, 8)], ids=["examples", "released"]
+    ("folder", "count"), [(EXAMPLES, 12), (RELEASED, 9)], ids=["examples", "released"]
 )
 def test_every_stored_row_opens_whole(rows, folder, count):
     results = [json.loads(path.read_text()) for path in folder.rglob("result.json")]
     assert len(results) == count
     assert {result["format_version"] for result in results} == {1}
     assert len(rows) == sum(len(result["implementations"]) for result in results)
+    varied = rows[0].keys() & POINT_KEYS
     for result in results:
         point = {key: result["point"].get(key) for key in ("workload", "seq_len", "batch_size")}
-        point |= {key: result["point"][key] for key in POINT_KEYS if key in result["point"]}
+        point |= {key: result["point"][key] for key in varied if key in result["point"]}
         for name, stored in result["implementations"].items():
             row = row_at(rows, implementation=name, **point)
             assert (row["status"], row["energy_j"]) == (stored["status"], stored["energy_j"])
@@ -59,13 +60,13 @@ def test_the_readme_quotes_the_stored_step(command):
     table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", README, re.M)
     folder = EXAMPLES / "grpo_step_qwen2_5_1_5b_no_checkpointing"
     steps = json.loads(command(folder, "--format", "json")[1])
-    assert len(table) == 3
+    assert len(table) == 2
     assert dict(table) == {row["implementation"]: step_cells(row) for row in steps}
 
 
 def test_the_figures_quote_the_stored_steps(rows):
     steps = [row for row in rows if (row["workload"], row["status"]) == ("grpo_step", "ok")]
-    assert len(steps) == 8
+    assert len(steps) == 7
     for row in steps:
         cells = f"{step_cells(row)} | {row['samples']} |"
         assert re.search(rf"`{row['implementation']}`\** \| {re.escape(cells)}", FIGURES), cells
