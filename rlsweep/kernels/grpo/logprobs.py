@@ -34,7 +34,7 @@ def fused_logprobs(
     tma: bool = True,
     keep_logits: bool = False,
 ) -> Logprobs:
-    """The log-probs of `token_ids` and the entropies, from logits that are never held whole.
+    """The log-probs of `token_ids` and the entropies, by default with no whole logits in memory.
 
     The logits are `cap(logit_scale * (hidden @ weight.T + bias)) / temperature`, where `cap(x)` is
     `softcap * tanh(x / softcap)`. Both results are differentiable by `hidden`, `weight` and `bias`.
