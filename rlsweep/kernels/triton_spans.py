@@ -99,14 +99,20 @@ def _arguments(
 @triton.jit
 def _locate(
     Starts: tl.tensor, spans: int, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's span, and its first row there, which may be past the span's end."""
+) -> tuple[tl.tensor, ...]:
+    """This program's span and first row there, then the start and count of the queries and keys.
+
+    The row may be past the span's end.
+    """
     span = -1
     for first in range(0, spans, SPAN_BLOCK):
         each = first + tl.arange(0, SPAN_BLOCK)
         first_tiles = tl.load(Starts + each, each < spans, other=0) * GROUP // ROWS + each
         span += tl.sum(((first_tiles <= tl.program_id(0)) & (each < spans)).to(tl.int32))
-    return span, (tl.program_id(0) - tl.load(Starts + span) * GROUP // ROWS - span) * ROWS
+    first_row = (tl.program_id(0) - tl.load(Starts + span) * GROUP // ROWS - span) * ROWS
+    first_query, queries = _extent(Starts + span)
+    first_key, keys = _extent(Starts + spans + 1 + span)
+    return span, first_row, first_query, queries, first_key, keys
 
 
 @triton.jit
@@ -122,6 +128,22 @@ def _entries(rows: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr) -> tl
 
 
 @triton.jit
+def _offsets(
+    first_query: tl.tensor, first_key: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
+    D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Of the span's queries, and of its keys for this program's key head."""
+    return first_query * KV_HEADS * GROUP * D, (first_key * KV_HEADS + tl.program_id(1)) * D
+
+
+@triton.jit
+def _log_sum_places(
+    rows: tl.tensor, first_query: tl.tensor, tokens: int, GROUP: tl.constexpr
+) -> tl.tensor:
+    return (tl.program_id(1) * GROUP + rows % GROUP) * tokens + first_query + rows // GROUP
+
+
+@triton.jit
 def _load(Heads: tl.tensor, entries: tl.tensor, inside: tl.tensor, D: tl.constexpr) -> tl.tensor:
     return tl.load(Heads + entries[:, None] * D + tl.arange(0, D), inside[:, None], other=0.0)
 
@@ -132,15 +154,12 @@ def _attend_spans(
     Starts: tl.tensor, spans: int, tokens: int, scale: float, GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    span, first_row = _locate(Starts, spans, GROUP, BLOCK_M)
-    first_query, queries = _extent(Starts + span)
-    first_key, keys = _extent(Starts + spans + 1 + span)
+    _, first_row, first_query, queries, first_key, keys = _locate(Starts, spans, GROUP, BLOCK_M)
     if first_row >= queries * GROUP:
         return
     rows, earlier = first_row + tl.arange(0, BLOCK_M), keys - queries
     entries, inside = _entries(rows, GROUP, KV_HEADS), rows < queries * GROUP
-    q_offset = first_query * KV_HEADS * GROUP * D
-    k_offset = (first_key * KV_HEADS + tl.program_id(1)) * D
+    q_offset, k_offset = _offsets(first_query, first_key, GROUP, KV_HEADS, D)
     q = _load(Q + q_offset, entries, inside, D)
     last_keys = (earlier + rows // GROUP)[:, None]
     scale *= LOG2_E
@@ -159,7 +178,7 @@ def _attend_spans(
         peak, mass = higher, mass * decay + tl.sum(weights, 1)
     Out += q_offset
     tl.store(Out + entries[:, None] * D + tl.arange(0, D), total / mass[:, None], inside[:, None])
-    places = (tl.program_id(1) * GROUP + rows % GROUP) * tokens + first_query + rows // GROUP
+    places = _log_sum_places(rows, first_query, tokens, GROUP)
     tl.store(LogSums + places, (peak + tl.log2(mass)) * (1 / LOG2_E), inside)
 
 
@@ -171,18 +190,15 @@ def _query_grads(
     KV_HEADS: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """It also stores two numbers a row, in whole tiles, which `_key_grads` loads with no mask."""
-    span, first_row = _locate(Starts, spans, GROUP, BLOCK_M)
-    first_query, queries = _extent(Starts + span)
-    first_key, keys = _extent(Starts + spans + 1 + span)
+    _, first_row, first_query, queries, first_key, keys = _locate(Starts, spans, GROUP, BLOCK_M)
     if first_row >= queries * GROUP:
         return
     rows, earlier = first_row + tl.arange(0, BLOCK_M), keys - queries
     entries, inside = _entries(rows, GROUP, KV_HEADS), rows < queries * GROUP
-    q_offset = first_query * KV_HEADS * GROUP * D
-    k_offset = (first_key * KV_HEADS + tl.program_id(1)) * D
+    q_offset, k_offset = _offsets(first_query, first_key, GROUP, KV_HEADS, D)
     q, grad = _load(Q + q_offset, entries, inside, D), _load(Grad + q_offset, entries, inside, D)
     out = _load(Out + q_offset, entries, inside, D)
-    places = (tl.program_id(1) * GROUP + rows % GROUP) * tokens + first_query + rows // GROUP
+    places = _log_sum_places(rows, first_query, tokens, GROUP)
     shifts = tl.load(LogSums + places, inside, other=float("inf")) * LOG2_E
     deltas = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1)
     tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
@@ -212,17 +228,14 @@ def _key_grads(
     ROWS: tl.constexpr, STATS_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds what up to `ROWS` rows give to one tile of keys."""
-    span, first_row = _locate(Starts, spans, GROUP, ROWS)
-    first_query, queries = _extent(Starts + span)
-    first_key, keys = _extent(Starts + spans + 1 + span)
+    span, first_row, first_query, queries, first_key, keys = _locate(Starts, spans, GROUP, ROWS)
     first_column, earlier = tl.program_id(2) * BLOCK_N, keys - queries
     end = tl.minimum(first_row + ROWS, queries * GROUP)
     first_row = tl.maximum(first_row, (first_column - earlier) * GROUP)
     if first_row >= end:
         return
     columns = first_column + tl.arange(0, BLOCK_N)
-    q_offset = first_query * KV_HEADS * GROUP * D
-    k_offset = (first_key * KV_HEADS + tl.program_id(1)) * D
+    q_offset, k_offset = _offsets(first_query, first_key, GROUP, KV_HEADS, D)
     k = _load(K + k_offset, columns * KV_HEADS, columns < keys, D)
     v = _load(V + k_offset, columns * KV_HEADS, columns < keys, D)
     first_rows = ((columns - earlier) * GROUP)[:, None]

@@ -65,11 +65,9 @@ def fused_logprobs(
         hidden.reshape(*grid, hidden.shape[-1]), weight, bias, token_ids.reshape(grid), mask,
         temperature, logit_scale, softcap, accumulate_fp32, chunk_tokens, tma,
     )  # fmt: skip
-    leaves = inputs[:3]
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     # In fp16, kept exps need their row's largest logit first, which costs more GEMMs than it saves.
-    keep = bool(keep_logits) and training and inputs.hidden.dtype != torch.float16
-    logps, entropies = _FusedLogprobs.apply(*leaves, inputs, mask, bool(entropy), keep)
+    keep = bool(keep_logits) and inputs.needs_gradients and inputs.hidden.dtype != torch.float16
+    logps, entropies = _FusedLogprobs.apply(*inputs[:3], inputs, mask, bool(entropy), keep)
     return Logprobs(logps.view(shape), entropies.view(shape) if entropy else None)
 
 

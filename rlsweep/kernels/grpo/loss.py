@@ -72,8 +72,7 @@ def fused_grpo_loss(
     )  # fmt: skip
     check_advantages(advantages, mask)
 
-    leaves = inputs[:3]
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
+    training = inputs.needs_gradients
     early = training and is_per_token(importance_level, old_logps, advantages)
     # fp16 gradients underflow without the loss scale, which only backward is told.
     early = early and inputs.hidden.dtype != torch.float16
@@ -96,7 +95,7 @@ def fused_grpo_loss(
             bool(use_bias_correction_kl),
         )
         check_objective(objective)
-        return GrpoOutput(*_FusedGrpo.apply(*leaves, head, objective, training, early))
+        return GrpoOutput(*_FusedGrpo.apply(*inputs[:3], head, objective, training, early))
 
 
 class _FusedGrpo(torch.autograd.Function):

@@ -45,6 +45,11 @@ class Inputs(NamedTuple):
     chunk_tokens: int | None
     tma: bool
 
+    @property
+    def needs_gradients(self) -> bool:
+        leaves = self.hidden, self.weight, self.bias
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
+
 
 class Scores(NamedTuple):
     """Contiguous fp32 [B, S] grids. Those that are None are not wanted."""
