@@ -42,7 +42,8 @@ def start_beside(IS_BESIDE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     """Starts a kernel that may run beside the one before it, and needs its result only at the end.
 
     That one must call `await_earlier_kernels` before it admits this one. Everything earlier has
-    then finished, and may be read. Nothing may be written until `finish_beside`.
+    then finished, and may be read. Until `finish_beside`, nothing may be written that
+    the one before might read or write, which includes any tensor that was just allocated.
     """
     if IS_BESIDE:
         admit_next_kernel(OVERLAP)

@@ -77,6 +77,8 @@ class Recorder:
         triton.JITFunction.run = lambda *arguments, **options: self._launch(*arguments, **options)
 
     def _launch(self, function, *arguments, **options):
+        if options["warmup"]:  # It only asks how much memory the kernel would take.
+            return self._run(function, *arguments, **options)
         given = dict(zip(function.arg_names, arguments, strict=False)) | options
         tiling = (function.__name__, self.rows)
         if "num_stages" in given:  # A pipeline also depends on which operands there are.
@@ -120,7 +122,7 @@ def compile_step(weights, rows):
         forward = Forward(Copies().refresh(weights, weights.dtype), triton_ops)
         runner = Runner(weights, rows, 1152, Cache(weights, None), has_graphs=False)
         runner.prefill(forward, [Span(Row(0, Prompt(256)), 0, 256)], completions)
-        shape = Shape(rows, is_small=True) if rows <= 32 else Shape(rows, rows // 8, 256)
+        shape = Shape(rows) if rows <= 32 else Shape(rows, rows // 8, 256)
         triton_ops.draw(*runner.step(forward, shape), completions, Sampling(0.7, top_p=0.9))
 
 

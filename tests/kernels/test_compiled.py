@@ -90,3 +90,15 @@ def test_a_pipeline_is_shortened_once_and_only_where_it_must_be():
         assert tried == expected
     with pytest.raises(triton.OutOfResources):
         kernel[1,](torch.empty(1), 30, num_stages=4)
+
+
+@pytest.mark.parametrize(("residents", "stages"), [(1, 4), (2, 3), (3, 2), (9, 2)])
+def test_a_pipeline_is_shortened_until_enough_programs_share_a_processor(
+    monkeypatch, residents, stages
+):
+    monkeypatch.setattr(triton_stages, "driver", MagicMock())
+    monkeypatch.setattr(triton_stages, "_shared_bytes", lambda device: 227)
+    kernel = MagicMock()
+    kernel.warmup = lambda grid, num_stages: MagicMock(metadata=MagicMock(shared=33 * num_stages))
+    triton_stages.FittedStages(kernel)[1,](num_stages=4, residents=residents)
+    kernel[1,].assert_called_once_with(num_stages=stages)

@@ -102,7 +102,7 @@ def test_without_a_seed_pytorchs_generator_decides():
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral"])
 def test_equal_prompts_are_prefilled_stored_and_read_once(work, monkeypatch, decoder_device, name):
-    monkeypatch.setattr(runner, "SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr(runner, "MIN_SPARED_BYTES", 0)
     monkeypatch.setattr("rlsweep.kernels.decode.cache.CHUNK_PAGES", 1)
     model, batch = make_model(name, decoder_device), grouped([67, 3], 2, decoder_device)
     batch[0][3], batch[1][3] = batch[0][3].roll(3), batch[1][3].roll(3)  # padded on the other side

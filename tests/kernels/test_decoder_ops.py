@@ -65,7 +65,7 @@ def projection(noise, widths, inputs, biased=False, rank=0):
 )
 def test_project(noise, rows, widths, biased, rank):
     arguments = (noise(rows, 792), projection(noise, widths, 792, biased, rank))
-    parts = triton_ops.project(*arguments)
+    parts = triton_ops.project(*arguments, projection(noise, [300] * (1 + biased), 70))
     assert_near(parts.sum(0), torch_ops.project(*in_fp32(*arguments))[0], arguments[0].dtype)
     assert len(parts) > 1 or rows > 64
 
@@ -112,7 +112,9 @@ def attention_of(noise, heads, kv_heads, head_dim, window):
     if heads != kv_heads:
         angles = noise(700, head_dim // 2).float().repeat(1, 2)
         rotations[None] = torch.stack([angles.cos(), angles.sin()])
-        norms = tuple(Norm(noise(head_dim) / 9, None, 0.1, False, 1.0) for _ in range(2))
+        query, key = noise(2, head_dim) / 9
+        key = key.float() if window else key  # A trainer may keep only one of them in fp32.
+        norms = tuple(Norm(gain, None, 0.1, False, 1.0) for gain in (query, key))
     return Attention(1, heads, kv_heads, head_dim, head_dim**-0.5, norms, window), rotations
 
 
@@ -158,10 +160,13 @@ def assert_same_attention(noise, attention, rotations, stored, parts, layout, ru
         ([(0, 0), (64, 0), (70, 185)], (6, 1, 128), 0),  # split, with some splits empty
         ([(70, 64), (70, 3), (70, 9), (5, 63)], (3, 3, 80), 20),  # not split
         ([(600, 2), (600, 70)], (18, 1, 20), 400),  # the prompt is split too
+        ([(64, 63), (64, 64)], (14, 2, 64), 0),  # the new token ends or starts a split
     ],
 )
-@pytest.mark.parametrize("way", ["small", "large", "tiled", "tiled_whole"])
+@pytest.mark.parametrize("way", ["few", "many", "tiled", "tiled_whole"])
 def test_attend(noise, monkeypatch, way, stored, shape, window):
+    if way != "few":
+        monkeypatch.setattr("rlsweep.kernels.decode.triton_attention.FEW_SCANS", 0)
     if way == "tiled_whole":  # a row's program then merges the prompt's splits itself
         monkeypatch.setattr("rlsweep.kernels.decode.triton_attention.MAX_ROW_SPLITS", 1)
     attention, rotations = attention_of(noise, *shape, window)
@@ -171,12 +176,11 @@ def test_attend(noise, monkeypatch, way, stored, shape, window):
     runs = runs if stored[0][0] else runs[::-1]
     tiles = [*cut_tiles(runs, 2), (0, 0)] if "tiled" in way else []
     layout = {"positions": positions, "owners": range(len(stored)), "tiles": tiles}
-    layout |= {"tile_tokens": 2, "longest_prompt": 1024, "is_small": way == "small"}
+    layout |= {"tile_tokens": 2, "longest_prompt": 1024}
     parts = noise(2, len(stored), (shape[0] + 2 * shape[1]) * shape[2]).float() / 2
-    following = projection(noise, [300], 70)
 
     def run(ops, *arguments):
-        return ops.attend(*arguments, following)
+        return ops.attend(*arguments)
 
     assert_same_attention(noise, attention, rotations, stored, parts, layout, run)
 

@@ -28,7 +28,6 @@ class Batch(NamedTuple):
     tiles: Tensor  # [tiles, (first token, count)]: tokens that read the same pages together
     tile_tokens: int  # the most in a tile
     longest_prompt: int = 0  # of a step with tiles, rounded up
-    is_small: bool = False  # the step reads so little of the cache that only latency counts
 
 
 def tile_tokens(weights: Weights, is_step: bool) -> int:

@@ -149,7 +149,7 @@ class GraphDecoder:
         dtype = self._compute_dtype(weights)
         with _plain_inference(weights.device), allow_dependent_launch(self._dependent_launch):
             forward, runner = self._ready(weights, dtype, int(rows), int(max_length))
-            runner.warm_up(forward, int(rows), int(max_length))
+            runner.warm_up(forward, int(rows))
 
     def release(self) -> None:
         """Frees the cache and any cast weights, as before a training step."""

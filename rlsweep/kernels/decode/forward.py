@@ -42,7 +42,7 @@ class Forward:
         ops = self.ops
         residual, hidden = self._embed(tokens, batch.positions, ops)
         for layer in self.weights.layers:
-            hidden = ops.attend(ops.project(hidden, layer.qkv), layer.attention, batch, layer.up)
+            hidden = ops.attend(ops.project(hidden, layer.qkv), layer.attention, batch)
             residual, hidden = self._after_attention(residual, hidden, layer, ops)
         if self.weights.project_out:
             hidden = ops.linear(hidden, self.weights.project_out)
@@ -70,7 +70,7 @@ class Forward:
     def _after_attention(
         self, residual: Tensor, hidden: Tensor, layer: Layer, gemms: ModuleType
     ) -> tuple[Tensor, Tensor]:
-        parts = gemms.project(hidden, layer.out)
+        parts = gemms.project(hidden, layer.out, layer.up)
         residual, hidden = self._add(residual, parts, layer.norms[0], layer.output_norms[0])
         parts = gemms.contract(gemms.expand(hidden, layer.up, layer.activation), layer.down)
         return self._add(residual, parts, layer.norms[1], layer.output_norms[1])

@@ -21,9 +21,9 @@ PREFILL_TOKENS = 16384  # at a time; it bounds the activations
 MAX_SLOTS = 1024  # rows that run at once
 SLOT_STEP = 64  # graphs are for powers of two up to this many rows, and then for its multiples
 MIN_POSITIONS = 2048
-# Reading this much of a layer's cache takes latency, not bandwidth. Nor does sparing less than this
-# pay for a kernel that reads each prompt once, since L2 serves all rows but the first.
-SMALL_CACHE_BYTES = 24 * 2**20
+# Of a layer's cache. Sparing less does not pay for a kernel that reads each prompt once, since L2
+# serves all rows but the first.
+MIN_SPARED_BYTES = 80 * 2**20
 
 
 class Shape(NamedTuple):
@@ -32,7 +32,6 @@ class Shape(NamedTuple):
     slots: int
     tiles: int = 0
     longest_prompt: int = 0
-    is_small: bool = False
 
 
 class Runner:
@@ -87,8 +86,8 @@ class Runner:
         runs = [len(list(run)) for _, run in groupby(row.prompt for row in rows)]
         tiles = cut_tiles(runs, self._tile_tokens)
         spared = sum(rows[first].prompt.length * (size - 1) for first, size in tiles)
-        if spared * self.cache.token_bytes <= SMALL_CACHE_BYTES:
-            return self._untiled(slots, sum(row.prompt.length + row.steps for row in rows))
+        if spared * self.cache.token_bytes <= MIN_SPARED_BYTES:
+            return Shape(slots)
         tiles += [(0, 0)] * (_power_of_two(len(tiles)) - len(tiles))
         self._tiles[: len(tiles)] = upload(tiles, device)
         return Shape(slots, len(tiles), _power_of_two(max(row.prompt.length for row in rows)))
@@ -101,22 +100,19 @@ class Runner:
             batch = Batch(
                 self.cache, self._rotations, slots.positions, self._owners[:count],
                 self._prompt_lengths[:count], self._tables[:count], self._tiles[: shape.tiles],
-                self._tile_tokens, shape.longest_prompt, shape.is_small,
+                self._tile_tokens, shape.longest_prompt,
             )  # fmt: skip
             return forward.step(slots.tokens, batch)
 
         return forward.logits(self._graphs.run(shape, run) if self._graphs else run()), slots
 
-    def warm_up(self, forward: Forward, rows: int, length: int) -> None:
+    def warm_up(self, forward: Forward, rows: int) -> None:
         """Captures a step for each batch size that `rows` can shrink to."""
         if self._graphs:
             self._slots.positions.fill_(-1)
             sizes = {_round_slots(count + 1) for count in range(min(rows, self.max_slots))}
             for slots in sorted(sizes, reverse=True):  # so that each fits in the memory of the last
-                self.step(forward, self._untiled(slots, slots * length))
-
-    def _untiled(self, slots: int, tokens: int) -> Shape:
-        return Shape(slots, is_small=tokens * self.cache.token_bytes <= SMALL_CACHE_BYTES)
+                self.step(forward, Shape(slots))
 
     def _first_slots(self, count: int) -> Slots:
         return Slots(*(values[:count] for values in self._slots))

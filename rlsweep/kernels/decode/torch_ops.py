@@ -17,7 +17,8 @@ from rlsweep.kernels.torch_private import addmm_relu
 FIRST_NUCLEUS_TOKENS = 64
 
 
-def project(x: Tensor, projection: Projection) -> Tensor:
+def project(x: Tensor, projection: Projection, following: Projection | None = None) -> Tensor:
+    """Triton's prefetches `following`."""
     return linear(x, projection)[None]
 
 
@@ -98,8 +99,8 @@ def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
     ])  # fmt: skip
 
 
-def attend(parts: Tensor, attention: Attention, batch: Batch, following: Projection) -> Tensor:
-    """Stores one token of each row, and attends up to there. Triton's prefetches `following`."""
+def attend(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    """Stores one token of each row, and attends up to there."""
     store(parts, attention, batch)
     q = _positioned(_split(parts, attention)[0], 0, attention, batch)
     return _attend(q[:, None], batch.positions[:, None], slice(None), attention, batch)

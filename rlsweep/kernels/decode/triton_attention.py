@@ -20,12 +20,20 @@ from rlsweep.kernels.decode.triton_heads import (
     block_dims,
     gains,
     head_arguments,
+    load_rotation,
     page_at,
     place_of,
     positioned,
 )
 from rlsweep.kernels.decode.triton_parts import count_parts, sum_parts
-from rlsweep.kernels.decode.weights import Attention, Projection
+from rlsweep.kernels.decode.triton_scan import (
+    include,
+    scan_for_row,
+    scan_for_tile,
+    split_keys,
+    store_result,
+)
+from rlsweep.kernels.decode.weights import Attention
 from rlsweep.kernels.processors import processors
 from rlsweep.kernels.triton_overlap import (
     admit_next_kernel,
@@ -38,28 +46,34 @@ from rlsweep.kernels.triton_overlap import (
 from rlsweep.kernels.triton_stages import FittedStages
 
 STAGE_BYTES = 16 * 1024  # of keys, and as much of values
-STAGES = 3
+TILE_STAGES = 3
 MAX_ROW_SPLITS = 32
 MAX_PROMPT_SPLITS = 32
 SPLIT_PROMPT_KEYS = 256  # the fewest that repay a split of a tile
-# With a small cache, the programs are few and lean, so that later kernels can start beside them,
-# and the idle memory is set to prefetching.
-LEAN_ROWS = 8  # with more, only keys are prefetched
-PREFETCH_KEYS = 128  # by each split
-PREFETCH_MLP_BYTES = 9 * 2**20
-THREADS = tl.constexpr(128)  # Triton's default
-LOWEST = tl.constexpr(-1e30)  # a score below all others; unlike -inf, it can be subtracted
+FEW_SCANS = 16  # of one row's key head; up to here, more splits cost more to merge than they save
+MERGE_VALUES = 2048  # for each warp; fewer warps wait less for each other
 
 
 class RowTiling(NamedTuple):
     stage_bytes: int
     warps: int
-    each: int  # programs for a processor, where the keys are split
+    stages: int
+    residents: int = 2  # programs that must fit on a processor
+    each: int = 2  # programs for a processor, where the keys are split
+    prefetched: int = 0  # keys of each split, while the GEMM before it runs
 
 
-LEAN_TILING = RowTiling(STAGE_BYTES // 2, 4, 1)
-SHORT_SCAN_TILING = RowTiling(STAGE_BYTES // 2, 2, 2)  # beside tiles, or with split keys
-LONG_SCAN_TILING = RowTiling(STAGE_BYTES, 4, 2)
+def _tile_rows(scans: int, has_tiles: bool, device: torch.device) -> RowTiling:
+    """The deepest pipeline with which the programs still run at once. It was tuned on an H100."""
+    if scans <= FEW_SCANS:
+        return RowTiling(STAGE_BYTES, 4, 4, each=1, prefetched=256)
+    if scans <= processors(device):
+        return RowTiling(STAGE_BYTES, 4, 4, prefetched=128)
+    if has_tiles:  # whose programs take half of a processor's shared memory
+        return RowTiling(STAGE_BYTES // 2, 2, 2)
+    if scans <= 2 * processors(device):
+        return RowTiling(STAGE_BYTES, 4, 4)
+    return RowTiling(STAGE_BYTES, 4, 3, residents=3)
 
 
 def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -68,13 +82,10 @@ def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
     return out
 
 
-def attend(parts: Tensor, attention: Attention, batch: Batch, following: Projection) -> Tensor:
-    rows, device, is_small = parts.shape[1], parts.device, batch.is_small
+def attend(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    rows, device, tiles = parts.shape[1], parts.device, len(batch.tiles)
     heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
-    tiles = len(batch.tiles)
-    is_short = tiles > 0 or rows * kv_heads <= processors(device)
-    is_lean = is_small and rows <= LEAN_ROWS
-    tiling = LEAN_TILING if is_lean else SHORT_SCAN_TILING if is_short else LONG_SCAN_TILING
+    tiling = _tile_rows(rows * kv_heads, tiles > 0, device)
     splits = count_parts(rows * kv_heads, MAX_ROW_SPLITS, device, tiling.each)
     prompt_splits = 0
     if tiles:
@@ -89,22 +100,20 @@ def attend(parts: Tensor, attention: Attention, batch: Batch, following: Project
     shared = head_arguments(parts, attention, batch)
     if tiles:
         _launch_tiles(shared, attention, batch, out, means, log_masses, prompt_splits)
+    members = max(8, triton.next_power_of_2(heads // kv_heads + 2))  # with the key and the value
     _attend_row[rows, kv_heads, splits](
         *gains(attention), out, means, log_masses, _scale(attention), prompt_splits, **shared,
         WINDOW=attention.window, HAS_TILES=tiles > 0, IS_SPLIT=splits > 1,
-        PREFETCHED=PREFETCH_KEYS * is_small,
-        BLOCK_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)),
+        PREFETCHED=tiling.prefetched, THREADS=32 * tiling.warps, BLOCK_MEMBERS=members,
         BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes),
-        num_stages=STAGES, num_warps=tiling.warps, **overlap_options(device),
+        num_stages=tiling.stages, residents=tiling.residents, num_warps=tiling.warps,
+        **overlap_options(device),
     )  # fmt: skip
     if splits > 1:
-        up, gate = (*(linear.weight for linear in following.linears), None)[:2]
-        assert up is not None
-        column_bytes = sum(following.widths) * up.itemsize
-        columns = min(up.shape[1], PREFETCH_MLP_BYTES // column_bytes // 64 * 64) * is_lean
+        block = triton.next_power_of_2(all_splits), block_dims(attention)
         _merge[(rows * heads,)](
-            means, log_masses, out, up, gate, all_splits, *up.shape, columns, head_dim,
-            triton.next_power_of_2(all_splits), block_dims(attention), **overlap_options(device),
+            means, log_masses, out, all_splits, head_dim, *block,
+            num_warps=max(1, math.prod(block) // MERGE_VALUES), **overlap_options(device),
         )  # fmt: skip
     return out
 
@@ -119,7 +128,7 @@ def _launch_tiles(
         gains(attention)[0], batch.tiles, batch.owners, out, means, log_masses, _scale(attention),
         0 if means is None else means.shape[2], **shared, WINDOW=attention.window,
         BLOCK_QUERIES=queries, BLOCK_KEYS=_stage_keys(attention, out, STAGE_BYTES),
-        num_warps=8 if queries * block_dims(attention) > 64 * 128 else 4, num_stages=STAGES,
+        num_warps=8 if queries * block_dims(attention) > 64 * 128 else 4, num_stages=TILE_STAGES,
         **overlap_options(out.device),
     )  # fmt: skip
 
@@ -131,77 +140,6 @@ def _stage_keys(attention: Attention, like: Tensor, stage_bytes: int) -> int:
 
 def _scale(attention: Attention) -> float:
     return attention.scale * math.log2(math.e)  # scores are in powers of two
-
-
-@triton.jit
-def _split_keys(begin: int, end: int, BLOCK_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's share of the places from `begin` to `end`. No block spans two pages."""
-    begin = begin // BLOCK_KEYS * BLOCK_KEYS
-    span = tl.cdiv(tl.maximum(end - begin, 0), tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
-    first = begin + tl.program_id(2) * span
-    return first, tl.minimum(first + span, end)
-
-
-@triton.jit
-def _scan(
-    q: tl.tensor, Table: tl.tensor, address: tl.tensor, offset: int, first: int, last: int,
-    prompt: int, lows: tl.tensor, highs: tl.tensor, scale: float,
-    KV_HEADS: tl.constexpr, D: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each query's highest score, and beside that its keys' mass and its weighted sum of values.
-
-    `address` is the page of `first`. A query sees the places from `lows` to before `highs`.
-    """
-    dims = tl.arange(0, q.shape[1])
-    peak = tl.full((q.shape[0],), LOWEST, tl.float32)
-    mass = tl.zeros((q.shape[0],), tl.float32)
-    total = tl.zeros(q.shape, tl.float32)
-    in_block = tl.arange(0, BLOCK_KEYS)[:, None] * D + dims[None, :]
-    for start in range(first, last, BLOCK_KEYS):
-        Keys = page_at(address, q.dtype) + offset + (start - start // PAGE * PAGE) * D + in_block
-        # It is read a turn ahead, or the pipeline would spend its stages on it.
-        address = tl.load(Table + (start + BLOCK_KEYS) // PAGE, start + BLOCK_KEYS < last, other=0)
-        places = start + tl.arange(0, BLOCK_KEYS)
-        in_prompt = start < tl.cdiv(prompt, PAGE) * PAGE
-        is_written = places < tl.where(in_prompt, tl.minimum(prompt, last), last)
-        inside = is_written[:, None] & (dims < D)[None, :]
-        k = tl.load(Keys, inside, other=0.0)
-        v = tl.load(Keys + KV_HEADS * PAGE * D, inside, other=0.0)
-        visible = is_written[None, :]
-        if lows is not None:
-            visible = visible & (places[None, :] >= lows)
-        if highs is not None:
-            visible = visible & (places[None, :] < highs)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        total = tl.dot(weights.to(q.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak, mass = higher, mass * decay + tl.sum(weights, 1)
-    return peak, mass, total
-
-
-@triton.jit
-def _include(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, score: tl.tensor, value: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    higher = tl.maximum(peak, score)
-    weight, decay = tl.exp2(score - higher), tl.exp2(peak - higher)
-    return higher, mass * decay + weight, total * decay[:, None] + weight[:, None] * value
-
-
-@triton.jit
-def _store_result(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, Means: tl.tensor, LogMasses: tl.tensor,
-    entries: tl.tensor, wanted: tl.tensor, D: tl.constexpr,
-) -> None:  # fmt: skip
-    dims = tl.arange(0, total.shape[1])[None, :]
-    mass = tl.maximum(mass, 1.0)  # it is less only where there are no keys
-    tl.store(
-        Means + entries[:, None] * D + dims, total / mass[:, None], wanted[:, None] & (dims < D)
-    )
-    if LogMasses is not None:
-        tl.store(LogMasses + entries, peak + tl.log2(mass), wanted)
 
 
 @FittedStages
@@ -236,25 +174,27 @@ def _attend_tile(
     if WINDOW:
         lows = place_of(tl.maximum(positions - WINDOW + 1, 0), prompt)[:, None]
         begin = tl.min(tl.where(positions[:, None] < 0, end, lows))
-    first, last = _split_keys(begin, end, BLOCK_KEYS)
+    first, last = split_keys(begin, end, BLOCK_KEYS)
     address = tl.load(Table + first // PAGE, first < last, other=0)
     await_earlier_kernels(OVERLAP)
 
+    rotation = None
+    if Cosines is not None:
+        rotation = load_rotation(Cosines, Sines, positions[:, None], dims, dims < D, D)
     q = positioned(
         Qkv + (tokens * (HEADS + 2 * KV_HEADS) + heads)[:, None] * D, dims,
-        wanted[:, None] & (dims < D), QGain, Cosines, Sines, positions[:, None], eps, part_stride,
-        OFFSET, PARTS, D,
+        wanted[:, None] & (dims < D), QGain, rotation, eps, part_stride, OFFSET, PARTS, D,
     ).to(Out.dtype.element_ty)  # fmt: skip
-    peak, mass, total = _scan(
+    peak, mass, total = scan_for_tile(
         q, Table, address, layer_offset + kv_head * PAGE * D, first, last, prompt, lows, highs,
         scale, KV_HEADS, D, BLOCK_KEYS,
     )  # fmt: skip
     entries = tokens * HEADS + heads
     if Means is None:
-        _store_result(peak, mass, total, Out, None, entries, wanted, D)
+        store_result(peak, mass, total, Out, None, entries, wanted, D)
     else:
         entries = entries * all_splits + tl.program_id(2)
-        _store_result(peak, mass, total, Means, LogMasses, entries, wanted, D)
+        store_result(peak, mass, total, Means, LogMasses, entries, wanted, D)
 
 
 @FittedStages
@@ -266,30 +206,33 @@ def _attend_row(
     table_stride: int, layer_offset: int, part_stride: int, eps: float,
     OFFSET: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     D: tl.constexpr, BLOCK_D: tl.constexpr, WINDOW: tl.constexpr, HAS_TILES: tl.constexpr,
-    IS_SPLIT: tl.constexpr, PREFETCHED: tl.constexpr, BLOCK_GROUP: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    IS_SPLIT: tl.constexpr, PREFETCHED: tl.constexpr, THREADS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr, BLOCK_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It also stores the new token's key and value."""
+    """It first stores the new token's key and value, and then reads them with the others.
+
+    They follow the queries in one tile of members, so that all take one wait for memory.
+    """
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_D)
-    heads, in_head = kv_head * GROUP + members, dims < D
+    members, dims = tl.arange(0, BLOCK_MEMBERS), tl.arange(0, BLOCK_D)[None, :]
+    heads, is_query = kv_head * GROUP + members, members < GROUP
+    role = (members - GROUP)[:, None]  # below 0 for a query, 0 for the key and 1 for the value
     dtype = Out.dtype.element_ty
     # The batch is read before the wait: it was written before a kernel that overlaps nothing.
     position = tl.load(Positions + row).to(tl.int32)
     prompt, Table = tl.load(PromptLengths + row).to(tl.int32), Tables + row * table_stride
-    begin, end = 0, place_of(position, prompt)
+    begin, place = 0, place_of(position, prompt)
     low = None
     if HAS_TILES:
         begin = place_of(prompt, prompt)
     if WINDOW:
         low = place_of(tl.maximum(position - WINDOW + 1, 0), prompt)
         begin = tl.maximum(begin, low)
-    first, last = _split_keys(begin, end, BLOCK_KEYS)
-    # The last split has the fewest keys, so the new token is its too.
-    has_new = (split == tl.num_programs(2) - 1) & (position >= 0)
+    first, last = split_keys(begin, place + 1, BLOCK_KEYS)
+    has_new = (first <= place) & (place < last)
     address = tl.load(Table + first // PAGE, first < last, other=0)
-    new_address = tl.load(Table + end // PAGE, has_new, other=0)
+    new_address = tl.load(Table + place // PAGE, has_new, other=0)
     offset = layer_offset + kv_head * PAGE * D
     if PREFETCHED:
         starts = first + tl.arange(0, THREADS) * BLOCK_KEYS
@@ -298,59 +241,48 @@ def _attend_row(
         counts = tl.where(asks, tl.minimum(BLOCK_KEYS, last - starts) * D, 0)
         prefetch(pages + offset + starts % PAGE * D, counts, OVERLAP)
         prefetch(pages + offset + (KV_HEADS * PAGE + starts % PAGE) * D, counts, OVERLAP)
+    sources = tl.where(role < 0, heads[:, None], HEADS + role * KV_HEADS + kv_head)
+    Heads = Qkv + (row * (HEADS + 2 * KV_HEADS) + sources) * D
+    inside = (role < 2) & (dims < tl.where(first < last, D, 0))
+    rotation = None
+    if Cosines is not None:
+        rotation = load_rotation(Cosines, Sines, position, dims, inside, D)
+    Gain = None
+    if QGain is not None:
+        Gain = tl.where(role < 0, QGain, KGain)
     start_beside(HAS_TILES, OVERLAP)
 
-    Qkv += row * (HEADS + 2 * KV_HEADS) * D
-    in_group = (members < GROUP)[:, None] & in_head[None, :]
-    q = positioned(
-        Qkv + heads[:, None] * D, dims[None, :], in_group, QGain, Cosines, Sines, position, eps,
-        part_stride, OFFSET, PARTS, D,
-    ).to(dtype)  # fmt: skip
-    is_new = dims < tl.where(has_new, D, 0)
-    new_key = positioned(
-        Qkv + (HEADS + kv_head) * D, dims, is_new, KGain, Cosines, Sines, position, eps,
-        part_stride, OFFSET, PARTS, D,
-    ).to(dtype)  # fmt: skip
-    value_places = Qkv + (HEADS + KV_HEADS + kv_head) * D + dims
-    new_value = sum_parts(value_places, is_new, part_stride, PARTS).to(dtype)
-    peak, mass, total = _scan(
-        q, Table, address, offset, first, last, prompt, low, None, scale, KV_HEADS, D, BLOCK_KEYS
+    q = positioned(Heads, dims, inside, Gain, rotation, eps, part_stride, OFFSET, PARTS, D)
+    q = tl.where(role == 1, sum_parts(Heads + dims, inside, part_stride, PARTS), q).to(dtype)
+    # This write need not wait for the tiles, which touch none of a row's own pages.
+    Places = page_at(new_address, dtype) + offset + (role * KV_HEADS * PAGE + place % PAGE) * D
+    tl.store(Places + dims, q, inside & (role >= tl.where(has_new, 0, 2)))
+    tl.debug_barrier()
+    peak, mass, total = scan_for_row(
+        q, Table, address, offset, first, last, prompt, low, scale, KV_HEADS, D, BLOCK_KEYS
     )
     finish_beside(HAS_TILES, OVERLAP)
 
     entries = (row * HEADS + heads) * (prompt_splits + tl.num_programs(2))
-    if has_new:
-        Places = page_at(new_address, dtype) + offset + end % PAGE * D + dims
-        tl.store(Places, new_key, in_head)
-        tl.store(Places + KV_HEADS * PAGE * D, new_value, in_head)
-        score = tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
-        peak, mass, total = _include(peak, mass, total, score, new_value.to(tl.float32)[None, :])
-        if HAS_TILES and not IS_SPLIT:
-            for each in range(prompt_splits):
-                score = tl.load(LogMasses + entries + each, members < GROUP, other=0.0)
-                Mean = Means + (entries + each)[:, None] * D + dims[None, :]
-                mean = tl.load(Mean, in_group, other=0.0)
-                peak, mass, total = _include(peak, mass, total, score, mean)
+    if HAS_TILES and not IS_SPLIT:
+        for each in range(tl.where(has_new, prompt_splits, 0)):
+            score = tl.load(LogMasses + entries + each, is_query, other=0.0)
+            Mean = Means + (entries + each)[:, None] * D + dims
+            mean = tl.load(Mean, (role < 0) & (dims < D), other=0.0)
+            peak, mass, total = include(peak, mass, total, score, mean)
     if IS_SPLIT:
         entries += prompt_splits + split
-        _store_result(peak, mass, total, Means, LogMasses, entries, members < GROUP, D)
+        store_result(peak, mass, total, Means, LogMasses, entries, is_query, D)
     else:
-        _store_result(peak, mass, total, Out, None, row * HEADS + heads, members < GROUP, D)
+        store_result(peak, mass, total, Out, None, row * HEADS + heads, is_query, D)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    Means: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, Up: tl.tensor, Gate: tl.tensor,
-    splits: int, N: tl.constexpr, K: tl.constexpr, PREFETCHED: tl.constexpr, D: tl.constexpr,
+    Means: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, splits: int, D: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     admit_next_kernel(OVERLAP)  # which can then prefetch beside the attention
-    if PREFETCHED:
-        for first in range(tl.program_id(0) * THREADS, N, tl.num_programs(0) * THREADS):
-            rows = first + tl.arange(0, THREADS)
-            prefetch(Up + rows * K, tl.where(rows < N, PREFETCHED, 0), OVERLAP)
-            if Gate is not None:
-                prefetch(Gate + rows * K, tl.where(rows < N, PREFETCHED, 0), OVERLAP)
     await_earlier_kernels(OVERLAP)
     head, each, dims = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
     slots, inside = head * splits + each, (each < splits)[:, None] & (dims < D)[None, :]

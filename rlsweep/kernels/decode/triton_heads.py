@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -43,8 +44,12 @@ def block_dims(attention: Attention) -> int:
 
 
 def gains(attention: Attention) -> list[Tensor | None]:
-    """Of the queries' norm and of the keys'."""
-    return [norm.weight for norm in attention.qk_norms] if attention.qk_norms else [None, None]
+    """Of the queries' norm and of the keys'. They get one type, since one load reads both."""
+    if not attention.qk_norms:
+        return [None, None]
+    query, key = (norm.weight for norm in attention.qk_norms)
+    assert query is not None and key is not None
+    return [gain.to(torch.promote_types(query.dtype, key.dtype)) for gain in (query, key)]
 
 
 def store(parts: Tensor, attention: Attention, batch: Batch) -> None:
@@ -68,24 +73,32 @@ def page_at(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_rotation(
+    Cosines: tl.tensor, Sines: tl.tensor, positions: tl.tensor, dims: tl.tensor, mask: tl.tensor,
+    D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    angles = tl.maximum(positions, 0) * D + dims
+    return tl.load(Cosines + angles, mask, other=0.0), tl.load(Sines + angles, mask, other=0.0)
+
+
+@triton.jit
 def positioned(
-    Heads: tl.tensor, dims: tl.tensor, mask: tl.tensor, Gain: tl.tensor, Cosines: tl.tensor,
-    Sines: tl.tensor, positions: tl.tensor, eps: float, part_stride: int,
+    Heads: tl.tensor, dims: tl.tensor, mask: tl.tensor, Gain: tl.tensor,
+    rotation: tl.tuple, eps: float, part_stride: int,
     OFFSET: tl.constexpr, PARTS: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Queries or keys, normed and rotated. The last axis is `dims`."""
     x = sum_parts(Heads + dims, mask, part_stride, PARTS)
-    if Cosines is not None:
+    if rotation is not None:
         other_half = (dims + D // 2) % D
         partner = sum_parts(Heads + other_half, mask, part_stride, PARTS)
         if Gain is not None:
             scale = tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / D + eps)
-            x *= scale * (tl.load(Gain + dims, dims < D, other=0.0).to(tl.float32) + OFFSET)
-            gain = tl.load(Gain + other_half, dims < D, other=0.0).to(tl.float32)
+            # The mask gives the gains the heads' shape, which spares a change of layout.
+            x *= scale * (tl.load(Gain + dims, mask, other=0.0).to(tl.float32) + OFFSET)
+            gain = tl.load(Gain + other_half, mask, other=0.0).to(tl.float32)
             partner *= scale * (gain + OFFSET)
-        angles = tl.maximum(positions, 0) * D + dims
-        cos = tl.load(Cosines + angles, dims < D, other=0.0)
-        sin = tl.load(Sines + angles, dims < D, other=0.0)
+        cos, sin = rotation
         x = x * cos + tl.where(dims < D // 2, -partner, partner) * sin
     return x
 
@@ -106,9 +119,10 @@ def _store(
     place = place_of(position, tl.load(PromptLengths + owner).to(tl.int32))
     Page = page_at(tl.load(Tables + owner * table_stride + place // PAGE), Qkv.dtype.element_ty)
     Keys = Qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + heads) * D
-    keys = positioned(
-        Keys, dims, inside, KGain, Cosines, Sines, position, eps, part_stride, OFFSET, PARTS, D
-    )
+    rotation = None
+    if Cosines is not None:
+        rotation = load_rotation(Cosines, Sines, position, dims, dims < D, D)
+    keys = positioned(Keys, dims, inside, KGain, rotation, eps, part_stride, OFFSET, PARTS, D)
     values = sum_parts(Keys + KV_HEADS * D + dims, inside, part_stride, PARTS)
     Places = Page + layer_offset + (heads * PAGE + place % PAGE) * D + dims
     tl.store(Places, keys, inside)

@@ -16,13 +16,17 @@ from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefe
 from rlsweep.kernels.triton_stages import FittedStages
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
+PREFETCH_MLP_BYTES = 9 * 2**20  # while the attention leaves the memory idle
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
 LORA_DEPTH_BYTES = 256
 
 
-def project(x: Tensor, projection: Projection) -> Tensor:
-    """Up to three matrices in one launch, so that q, k and v need no fused copy."""
-    return _in_parts(x, projection, PREFETCH_VALUES)
+def project(x: Tensor, projection: Projection, following: Projection | None = None) -> Tensor:
+    """Up to three matrices in one launch, so that q, k and v need no fused copy.
+
+    With few rows, it also prefetches the start of the MLP that is `following`.
+    """
+    return _in_parts(x, projection, PREFETCH_VALUES, following if len(x) <= FEW_ROWS else None)
 
 
 def contract(x: Tensor, down: Projection) -> Tensor:
@@ -57,12 +61,15 @@ def head(x: Tensor, projection: Projection) -> Tensor:
     return linear(x, projection)
 
 
-def _in_parts(x: Tensor, projection: Projection, prefetched: int) -> Tensor:
+def _in_parts(
+    x: Tensor, projection: Projection, prefetched: int, following: Projection | None = None
+) -> Tensor:
     rows, depth = x.shape
     tiling = tile_parts(rows, sum(projection.widths), depth, x.itemsize, x.device)
     span = triton.cdiv(depth, tiling.depth * tiling.parts) * tiling.depth
     low = _lora_input(x, projection, span, tiling.depth)
-    return _launch_parts(x, projection, low, tiling, span, prefetched if low is None else 0)
+    prefetched = prefetched if low is None else 0
+    return _launch_parts(x, projection, low, tiling, span, prefetched, following)
 
 
 def _lora_input(x: Tensor, projection: Projection, span: int, depth: int) -> Tensor | None:
@@ -82,7 +89,7 @@ def _lora_input(x: Tensor, projection: Projection, span: int, depth: int) -> Ten
 
 def _launch_parts(
     x: Tensor, projection: Projection, low: Tensor | None, tiling: Tiling, span: int,
-    prefetched: int,
+    prefetched: int, following: Projection | None = None,
 ) -> Tensor:  # fmt: skip
     (rows, depth), widths = x.shape, projection.widths
     tiles = sum(triton.cdiv(width, tiling.columns) for width in widths)
@@ -91,10 +98,20 @@ def _launch_parts(
     _project[triton.cdiv(rows, tiling.rows), tiles, len(parts)](
         x, *first[:2], *second[:2], *third[:2], low, projection.lora and projection.lora.b, parts,
         rows, *(*widths, 0, 0)[:3], depth, span, min(prefetched, span), _rank(projection),
-        *tiling[:3], 32 * tiling.warps,
+        *_mlp_start(following), *tiling[:3], 32 * tiling.warps,
         num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(x.device),
     )  # fmt: skip
     return parts
+
+
+def _mlp_start(up: Projection | None) -> tuple[Tensor | None, Tensor | None, int, int, int]:
+    """Its two matrices, their shape, and how many values of each row to prefetch."""
+    if up is None:
+        return None, None, 0, 0, 0
+    first, *gate = (linear.weight for linear in up.linears)
+    width, depth = first.shape
+    values = PREFETCH_MLP_BYTES // (sum(up.widths) * first.itemsize) // 64 * 64
+    return first, gate[0] if gate else None, width, depth, min(depth, values)
 
 
 def _rank(projection: Projection) -> int:
@@ -125,6 +142,20 @@ def _prefetch_lora(B: tl.tensor, count: int, RANK: tl.constexpr, OVERLAP: tl.con
 
 
 @triton.jit
+def _prefetch_rows(
+    Matrix: tl.tensor, N: tl.constexpr, K: tl.constexpr, VALUES: tl.constexpr,
+    THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The start of each row. All programs take turns, since each one's requests go one by one."""
+    if Matrix is not None:
+        programs = tl.num_programs(1) * tl.num_programs(2)
+        program = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+        for first in range(0, N, programs * THREADS):
+            rows = first + tl.arange(0, THREADS) * programs + program
+            prefetch(Matrix + rows * K, tl.where(rows < N, VALUES, 0), OVERLAP)
+
+
+@triton.jit
 def _add_lora(
     total: tl.tensor, B: tl.tensor, columns: tl.tensor, width: int, Low: tl.tensor,
     rows: tl.tensor, M: int, RANK: tl.constexpr,
@@ -144,8 +175,10 @@ def _project(
     X: tl.tensor, W0: tl.tensor, B0: tl.tensor, W1: tl.tensor, B1: tl.tensor, W2: tl.tensor,
     B2: tl.tensor, Low: tl.tensor, LoraB: tl.tensor, Parts: tl.tensor,
     M: int, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
-    SPAN: tl.constexpr, PREFETCHED: tl.constexpr, RANK: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPAN: tl.constexpr, PREFETCHED: tl.constexpr, RANK: tl.constexpr,
+    Up: tl.tensor, Gate: tl.tensor, UP_N: tl.constexpr, UP_K: tl.constexpr, UP_VALUES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, part = tl.program_id(1), tl.program_id(2)
     TILES0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
@@ -175,6 +208,8 @@ def _project(
         _prefetch_lora(LoraB + first_column * RANK, count, RANK, OVERLAP)
     if B0 is not None:
         biases = tl.load(bias + columns, columns < tl.where(part == 0, width, 0), other=0.0)
+    _prefetch_rows(Up, UP_N, UP_K, UP_VALUES, THREADS, OVERLAP)
+    _prefetch_rows(Gate, UP_N, UP_K, UP_VALUES, THREADS, OVERLAP)
     start_beside(RANK > 0, OVERLAP)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, SPAN, BLOCK_K):

@@ -17,11 +17,15 @@ def add_norm(
     rows, width = residual.shape
     out = torch.empty_like(residual, dtype=dtype)
     block = triton.next_power_of_2(width)
+    # A thread loads 16 bytes of each part, in a program of at most 1024 threads.
+    warp_values = (
+        (64 if torch.version.hip else 32) * 16 // (out if parts is None else parts).itemsize
+    )
     count = 0 if parts is None else len(parts)
     _add_norm[(rows,)](
         residual, parts, parts_norm and parts_norm.weight, norm.weight, norm.bias, out, norm.eps,
         rows * width * (count > 1), count, width, norm.centred, norm.offset, block,
-        num_warps=min(16, max(1, block // 256)), **overlap_options(residual.device),
+        num_warps=max(1, min(block, 4096) // warp_values), **overlap_options(residual.device),
     )  # fmt: skip
     return out
 
