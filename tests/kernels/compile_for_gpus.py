@@ -30,7 +30,7 @@ from rlsweep.kernels.decode.models import read_weights
 from rlsweep.kernels.decode.runner import Runner, Shape
 from rlsweep.kernels.decode.sampling import Sampling
 from rlsweep.kernels.decode.scheduler import Prompt, Row, Span
-from rlsweep.kernels.decode.weights import Linear, Lora
+from rlsweep.kernels.decode.weights import Linear, Lora, Projection
 from rlsweep.kernels.grpo import head, loss
 from rlsweep.kernels.grpo.triton_launch import Readback
 from rlsweep.kernels.grpo.triton_workspace import TritonWorkspace
@@ -141,6 +141,13 @@ def rotary_of(weights):
     return lambda like, positions: [like.new_empty(*positions.shape, head_dim)] * 2
 
 
+def compile_gate():
+    """Only a gated MLP with many rows has it."""
+    empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    up = Projection((Linear(empty(8960, 1536), None),) * 2, Lora(empty(32, 1536), empty(17920, 32)))
+    triton_ops.expand(empty(256, 1536), up, "silu")
+
+
 def compile_head(has_options):
     """The loss and the log-probs, at Qwen3-4B's sizes and in several chunks."""
     with torch.device("meta"):
@@ -182,6 +189,7 @@ def compile_for(name):
         recorder.rows = step.rows
         compile_step(MODELS[step], step.rows)
     recorder.rows = None
+    compile_gate()
     compile_head(has_options=name == "sm_90")  # which they bring within 2 KiB of its limit
     compile_qknorm(1 if torch.version.hip else 8)
     if name == "sm_90":

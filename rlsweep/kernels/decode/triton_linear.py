@@ -5,6 +5,7 @@ GEMM to its own tile at the end.
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,11 +13,18 @@ from torch import Tensor
 from rlsweep.kernels.decode import torch_ops
 from rlsweep.kernels.decode.triton_tiling import COLUMNS, FEW_ROWS, Tiling, tile_parts, tile_whole
 from rlsweep.kernels.decode.weights import Linear, Projection
-from rlsweep.kernels.triton_overlap import finish_beside, overlap_options, prefetch, start_beside
+from rlsweep.kernels.triton_overlap import (
+    await_earlier_kernels,
+    finish_beside,
+    overlap_options,
+    prefetch,
+    start_beside,
+)
 from rlsweep.kernels.triton_stages import FittedStages
 
 PREFETCH_VALUES = 256  # of each row of weights, while the small kernel before it runs
 PREFETCH_MLP_BYTES = 9 * 2**20  # while the attention leaves the memory idle
+GATE_ROWS = 32  # in a tile of `_gate`
 LORA_ROWS = 32  # in a tile of an adapter's first GEMM
 LORA_DEPTH_BYTES = 256
 
@@ -37,7 +45,7 @@ def contract(x: Tensor, down: Projection) -> Tensor:
 def expand(x: Tensor, up: Projection, activation: str | None) -> Tensor:
     (rows, depth), (width, *_) = x.shape, up.widths
     if activation and rows > 2 * FEW_ROWS and x.itemsize == 2:  # cuBLAS is faster from here on
-        return torch_ops.expand(x, up, activation)
+        return (_gated_after_cublas if up.linears[1:] else torch_ops.expand)(x, up, activation)
     first, *gate = up.linears
     tiling = tile_whole(rows, width, len(up.linears), first.weight.itemsize, x.device)
     low = _lora_input(x, up, depth, LORA_DEPTH_BYTES // x.itemsize)
@@ -59,6 +67,17 @@ def head(x: Tensor, projection: Projection) -> Tensor:
     if len(x) > FEW_ROWS and x.dtype == projection.linears[0].weight.dtype:
         return torch_ops.head(x, projection)
     return linear(x, projection)
+
+
+def _gated_after_cublas(x: Tensor, up: Projection, activation: str) -> Tensor:
+    low = up.lora and F.linear(x, up.lora.a)
+    out, gate = (F.linear(x, weight, bias) for weight, bias, _ in up.linears)
+    rows, width = out.shape
+    _gate[triton.cdiv(width, COLUMNS), triton.cdiv(rows, GATE_ROWS)](
+        out, gate, low, up.lora and up.lora.b, rows, width, _rank(up), activation, GATE_ROWS,
+        COLUMNS, **overlap_options(x.device),
+    )  # fmt: skip
+    return out
 
 
 def _in_parts(
@@ -169,6 +188,17 @@ def _add_lora(
     return total
 
 
+@triton.jit
+def _activate(up: tl.tensor, gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        up *= gate * tl.sigmoid(gate)
+    elif ACTIVATION == "gelu_pytorch_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        up *= gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif ACTIVATION == "relu":
+        up = tl.where(up < 0, 0.0, up)  # unlike a maximum, it keeps a NaN
+    return up
+
+
 @FittedStages
 @triton.jit(do_not_specialize=["M"])
 def _project(
@@ -263,11 +293,26 @@ def _expand(
         up += tl.load(UpBias + first_column + columns, columns < width, other=0.0)[:, None]
     if GateBias is not None:
         gate += tl.load(GateBias + first_column + columns, columns < width, other=0.0)[:, None]
-    if ACTIVATION == "silu":
-        up *= gate * tl.sigmoid(gate)
-    elif ACTIVATION == "gelu_pytorch_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
-        up *= gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    elif ACTIVATION == "relu":
-        up = tl.where(up < 0, 0.0, up)  # unlike a maximum, it keeps a NaN
+    up = _activate(up, gate, ACTIVATION)
     inside = (columns < width)[:, None] & (rows < M)[None, :]
     tl.store(Out + rows[None, :] * N + first_column + columns[:, None], up, inside)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _gate(
+    Up: tl.tensor, Gate: tl.tensor, Low: tl.tensor, LoraB: tl.tensor, M: int,
+    N: tl.constexpr, RANK: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The end of `_expand`, in place, for products that are already stored."""
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    places = rows[None, :] * N + columns[:, None]
+    inside = (columns < N)[:, None] & (rows < M)[None, :]
+    await_earlier_kernels(OVERLAP)
+    up = tl.load(Up + places, inside, other=0.0).to(tl.float32)
+    gate = tl.load(Gate + places, inside, other=0.0).to(tl.float32)
+    if RANK:
+        up = _add_lora(up, LoraB, columns, N, Low, rows, M, RANK)
+        gate = _add_lora(gate, LoraB + N * RANK, columns, N, Low, rows, M, RANK)
+    tl.store(Up + places, _activate(up, gate, ACTIVATION), inside)
