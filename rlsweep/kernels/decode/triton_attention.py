@@ -50,7 +50,7 @@ TILE_STAGES = 3
 MAX_ROW_SPLITS = 32
 MAX_PROMPT_SPLITS = 32
 SPLIT_PROMPT_KEYS = 256  # the fewest that repay a split of a tile
-FEW_SCANS = 16  # of one row's key head; up to here, more splits cost more to merge than they save
+FEW_SCANS = 16  # rows times key heads; up to here, finer splits cost more to merge than they save
 MERGE_VALUES = 2048  # for each warp; fewer warps wait less for each other
 
 
@@ -105,7 +105,7 @@ def attend(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
         *gains(attention), out, means, log_masses, _scale(attention), prompt_splits, **shared,
         WINDOW=attention.window, HAS_TILES=tiles > 0, IS_SPLIT=splits > 1,
         PREFETCHED=tiling.prefetched, THREADS=32 * tiling.warps, BLOCK_MEMBERS=members,
-        BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes),
+        BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes), IS_ROCM=bool(torch.version.hip),
         num_stages=tiling.stages, residents=tiling.residents, num_warps=tiling.warps,
         **overlap_options(device),
     )  # fmt: skip
@@ -207,7 +207,8 @@ def _attend_row(
     OFFSET: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     D: tl.constexpr, BLOCK_D: tl.constexpr, WINDOW: tl.constexpr, HAS_TILES: tl.constexpr,
     IS_SPLIT: tl.constexpr, PREFETCHED: tl.constexpr, THREADS: tl.constexpr,
-    BLOCK_MEMBERS: tl.constexpr, BLOCK_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr, BLOCK_KEYS: tl.constexpr, IS_ROCM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """It first stores the new token's key and value, and then reads them with the others.
 
@@ -249,7 +250,10 @@ def _attend_row(
         rotation = load_rotation(Cosines, Sines, position, dims, inside, D)
     Gain = None
     if QGain is not None:
-        Gain = tl.where(role < 0, QGain, KGain)
+        if IS_ROCM:  # There, Triton 3.6 cannot choose between pointers. Integers lose alignment.
+            Gain = tl.where(role < 0, QGain.to(tl.int64), KGain.to(tl.int64)).to(QGain.dtype)
+        else:
+            Gain = tl.where(role < 0, QGain, KGain)
     start_beside(HAS_TILES, OVERLAP)
 
     q = positioned(Heads, dims, inside, Gain, rotation, eps, part_stride, OFFSET, PARTS, D)
