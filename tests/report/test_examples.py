@@ -60,13 +60,13 @@ def test_the_readme_quotes_the_stored_step(command):
     table = re.findall(r"^\| \**`(\w+)`[^|]*\| (.*) \|$", README, re.M)
     folder = EXAMPLES / "grpo_step_qwen2_5_1_5b_no_checkpointing"
     steps = json.loads(command(folder, "--format", "json")[1])
-    assert len(table) == 2
+    assert len(table) == 3
     assert dict(table) == {row["implementation"]: step_cells(row) for row in steps}
 
 
 def test_the_figures_quote_the_stored_steps(rows):
     steps = [row for row in rows if (row["workload"], row["status"]) == ("grpo_step", "ok")]
-    assert len(steps) == 7
+    assert len(steps) == 8
     for row in steps:
         cells = f"{step_cells(row)} | {row['samples']} |"
         assert re.search(rf"`{row['implementation']}`\** \| {re.escape(cells)}", FIGURES), cells
