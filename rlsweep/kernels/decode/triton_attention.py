@@ -78,7 +78,8 @@ def _tile_rows(scans: int, has_tiles: bool, device: torch.device) -> RowTiling:
 
 def attend_stored(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
     out = parts.new_empty(parts.shape[1], attention.heads * attention.head_dim)
-    _launch_tiles(head_arguments(parts, attention, batch), attention, batch, out, None, None, 1)
+    shared = head_arguments(parts, attention, batch)
+    _launch_tiles(shared, gains(attention)[0], attention, batch, out, None, None, 1)
     return out
 
 
@@ -98,11 +99,12 @@ def attend(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
         log_masses = means.new_empty(rows, heads, all_splits)
 
     shared = head_arguments(parts, attention, batch)
+    query_gain, key_gain = gains(attention)  # A cast must not come between the next two kernels.
     if tiles:
-        _launch_tiles(shared, attention, batch, out, means, log_masses, prompt_splits)
+        _launch_tiles(shared, query_gain, attention, batch, out, means, log_masses, prompt_splits)
     members = max(8, triton.next_power_of_2(heads // kv_heads + 2))  # with the key and the value
     _attend_row[rows, kv_heads, splits](
-        *gains(attention), out, means, log_masses, _scale(attention), prompt_splits, **shared,
+        query_gain, key_gain, out, means, log_masses, _scale(attention), prompt_splits, **shared,
         WINDOW=attention.window, HAS_TILES=tiles > 0, IS_SPLIT=splits > 1,
         PREFETCHED=tiling.prefetched, THREADS=32 * tiling.warps, BLOCK_MEMBERS=members,
         BLOCK_KEYS=_stage_keys(attention, out, tiling.stage_bytes), IS_ROCM=bool(torch.version.hip),
@@ -119,13 +121,13 @@ def attend(parts: Tensor, attention: Attention, batch: Batch) -> Tensor:
 
 
 def _launch_tiles(
-    shared: dict[str, Any], attention: Attention, batch: Batch, out: Tensor, means: Tensor | None,
-    log_masses: Tensor | None, splits: int,
+    shared: dict[str, Any], gain: Tensor | None, attention: Attention, batch: Batch, out: Tensor,
+    means: Tensor | None, log_masses: Tensor | None, splits: int,
 ) -> None:  # fmt: skip
     group = attention.heads // attention.kv_heads
     queries = max(16, triton.next_power_of_2(batch.tile_tokens * group))
     _attend_tile[len(batch.tiles), attention.kv_heads, splits](
-        gains(attention)[0], batch.tiles, batch.owners, out, means, log_masses, _scale(attention),
+        gain, batch.tiles, batch.owners, out, means, log_masses, _scale(attention),
         0 if means is None else means.shape[2], **shared, WINDOW=attention.window,
         BLOCK_QUERIES=queries, BLOCK_KEYS=_stage_keys(attention, out, STAGE_BYTES),
         num_warps=8 if queries * block_dims(attention) > 64 * 128 else 4, num_stages=TILE_STAGES,
@@ -178,9 +180,7 @@ def _attend_tile(
     address = tl.load(Table + first // PAGE, first < last, other=0)
     await_earlier_kernels(OVERLAP)
 
-    rotation = None
-    if Cosines is not None:
-        rotation = load_rotation(Cosines, Sines, positions[:, None], dims, dims < D, D)
+    rotation = load_rotation(Cosines, Sines, positions[:, None], dims, dims < D, D)
     q = positioned(
         Qkv + (tokens * (HEADS + 2 * KV_HEADS) + heads)[:, None] * D, dims,
         wanted[:, None] & (dims < D), QGain, rotation, eps, part_stride, OFFSET, PARTS, D,
@@ -245,9 +245,7 @@ def _attend_row(
     sources = tl.where(role < 0, heads[:, None], HEADS + role * KV_HEADS + kv_head)
     Heads = Qkv + (row * (HEADS + 2 * KV_HEADS) + sources) * D
     inside = (role < 2) & (dims < tl.where(first < last, D, 0))
-    rotation = None
-    if Cosines is not None:
-        rotation = load_rotation(Cosines, Sines, position, dims, inside, D)
+    rotation = load_rotation(Cosines, Sines, position, dims, inside, D)
     Gain = None
     if QGain is not None:
         if IS_ROCM:  # There, Triton 3.6 cannot choose between pointers. Integers lose alignment.

@@ -76,9 +76,12 @@ def page_at(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def load_rotation(
     Cosines: tl.tensor, Sines: tl.tensor, positions: tl.tensor, dims: tl.tensor, mask: tl.tensor,
     D: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    angles = tl.maximum(positions, 0) * D + dims
-    return tl.load(Cosines + angles, mask, other=0.0), tl.load(Sines + angles, mask, other=0.0)
+) -> tuple[tl.tensor, tl.tensor] | None:  # fmt: skip
+    rotation = None
+    if Cosines is not None:
+        angles = tl.maximum(positions, 0) * D + dims
+        rotation = tl.load(Cosines + angles, mask, 0.0), tl.load(Sines + angles, mask, 0.0)
+    return rotation
 
 
 @triton.jit
@@ -119,9 +122,7 @@ def _store(
     place = place_of(position, tl.load(PromptLengths + owner).to(tl.int32))
     Page = page_at(tl.load(Tables + owner * table_stride + place // PAGE), Qkv.dtype.element_ty)
     Keys = Qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + heads) * D
-    rotation = None
-    if Cosines is not None:
-        rotation = load_rotation(Cosines, Sines, position, dims, dims < D, D)
+    rotation = load_rotation(Cosines, Sines, position, dims, dims < D, D)
     keys = positioned(Keys, dims, inside, KGain, rotation, eps, part_stride, OFFSET, PARTS, D)
     values = sum_parts(Keys + KV_HEADS * D + dims, inside, part_stride, PARTS)
     Places = Page + layer_offset + (heads * PAGE + place % PAGE) * D + dims
